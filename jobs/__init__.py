@@ -1,0 +1,1 @@
+"""Entry points. They parse arguments and call the driver."""

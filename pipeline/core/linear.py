@@ -1,0 +1,41 @@
+"""A linear layer that trains through oneDNN on x86 CPUs, where torch's default (MKL) can be half as fast."""
+
+import platform
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_AVAILABLE = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+_WORTHWHILE = 3_000_000  # Multiplications. Below this, oneDNN's set-up costs more than it saves.
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return result
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), gradient = ctx.saved_tensors, outer[0]
+        rows = gradient.flatten(0, -2)
+        of_x, of_weight, of_bias = ctx.needs_input_grad
+        return (
+            _product(gradient, weight.t()) if of_x else None,
+            _product(rows.t(), x.flatten(0, -2).t()) if of_weight else None,
+            rows.sum(0) if of_bias else None,
+        )
+
+
+class Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        if self.training and _AVAILABLE and input.is_cpu and input.numel() * self.out_features >= _WORTHWHILE:
+            result: Tensor = _OneDnnLinear.apply(input, self.weight, self.bias)
+            return result
+        return super().forward(input)

@@ -1,0 +1,99 @@
+"""Small networks that hide the difference between the kinds of action."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from itertools import pairwise
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.core.linear import Linear
+from pipeline.core.policies import Gaussian, masked_log_softmax
+from pipeline.schema import Observation, Problem
+
+Network = TypeVar("Network", bound=nn.Module)
+
+
+def mlp(inputs: int, hidden: Sequence[int], outputs: int) -> nn.Sequential:
+    """Its outputs start at zero, so that an action that is never logged has no accidental advantage."""
+    widths, layers = [inputs, *hidden], nn.Sequential()
+    for before, after in pairwise(widths):
+        layers.extend([Linear(before, after), nn.LayerNorm(after), nn.ReLU(inplace=True)])
+    head = Linear(widths[-1], outputs)
+    nn.init.zeros_(head.weight)
+    nn.init.zeros_(head.bias)
+    return layers.append(head)
+
+
+def frozen_copy(network: Network) -> Network:
+    return deepcopy(network).requires_grad_(False)
+
+
+def pick(values: Tensor, action: Tensor) -> Tensor:
+    """[B, ..., A] values at each row's action index, as [B, ...]."""
+    index = action.view(-1, *[1] * (values.dim() - 1)).expand(*values.shape[:-1], 1)
+    return values.gather(-1, index).squeeze(-1)
+
+
+class ActionValues(nn.Module):
+    """One number per action for each entry of `start`, which is where that output begins.
+
+    Discrete actions have an output each, on top of one that they share. Candidates and continuous
+    actions are inputs, beside the state.
+    """
+
+    def __init__(self, problem: Problem, hidden: Sequence[int], start: Sequence[float] = (0.0,)) -> None:
+        super().__init__()
+        self.kind, self.outputs = problem.kind, len(start)
+        each = 1 + problem.choices if problem.kind == "discrete" else 1
+        self.net = mlp(problem.state_width + problem.action_width, hidden, self.outputs * each)
+        self.net[-1].get_parameter("bias").data[::each] = torch.tensor(start)
+
+    def forward(self, seen: Observation) -> Tensor:  # [B, outputs, A]
+        if self.kind != "discrete":
+            return self.of(seen.state, seen.candidates)
+        values: Tensor = self.net(seen.state).unflatten(1, (self.outputs, -1))
+        shared, own = values.split([1, values.shape[-1] - 1], -1)
+        return shared + own
+
+    def of(self, state: Tensor, actions: Tensor) -> Tensor:  # [B, D] and [B, K, G] to [B, outputs, K]
+        paired = torch.cat([state.unsqueeze(1).expand(-1, actions.shape[1], -1), actions], -1)
+        values: Tensor = self.net(paired)
+        return values.transpose(1, 2)
+
+    def at(self, seen: Observation, action: Tensor) -> Tensor:  # [B, outputs]
+        if self.kind == "discrete":
+            return pick(self(seen), action)
+        if self.kind == "parametric":
+            action = pick(seen.candidates.transpose(1, 2), action)
+        values: Tensor = self.net(torch.cat([seen.state, action], -1))
+        return values
+
+
+class Actor(nn.Module):
+    """A stochastic policy: a softmax over the allowed actions, or a Gaussian cut to the bounds."""
+
+    def __init__(self, problem: Problem, hidden: Sequence[int]) -> None:
+        super().__init__()
+        self.continuous = problem.kind == "continuous"
+        self.net: nn.Module = (
+            mlp(problem.state_width, hidden, 2 * problem.action_width)
+            if self.continuous
+            else ActionValues(problem, hidden)
+        )
+
+    def forward(self, seen: Observation) -> Tensor:
+        """Probabilities [B, A], or a Gaussian's mean and standard deviation [B, 2, C]."""
+        if not self.continuous:
+            return self._log_probabilities(seen).exp()
+        mean, spread = self.net(seen.state).chunk(2, -1)
+        return torch.stack([mean.tanh(), (3.5 * (spread + 0.25).tanh() - 1.5).exp()], 1)  # log std in (-5, 2)
+
+    def log_prob(self, seen: Observation, action: Tensor) -> Tensor:  # [B]
+        if self.continuous:
+            return Gaussian.of(self(seen)).log_prob(action)
+        return pick(self._log_probabilities(seen), action)
+
+    def _log_probabilities(self, seen: Observation) -> Tensor:
+        return masked_log_softmax(self.net(seen).squeeze(1), seen.allowed)

@@ -1,0 +1,1 @@
+"""Spark turns logs into episodes; Petastorm stores and reads them."""

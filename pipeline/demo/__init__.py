@@ -1,0 +1,1 @@
+"""A simulated notification problem, whose true policy values can be computed."""

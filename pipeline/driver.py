@@ -1,0 +1,293 @@
+"""The stages in order. Each is skipped if its output is stored, so a run resumes where it was cut off."""
+
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from filelock import FileLock, Timeout
+
+from pipeline.cluster import Cluster
+from pipeline.config import Config
+from pipeline.console import stage
+from pipeline.data.reader import Dataset
+from pipeline.errors import InputError, PipelineError, require
+from pipeline.evaluation.judge import judge
+from pipeline.evaluation.sample import LOGGED
+from pipeline.evaluation.verdict import Rules
+from pipeline.export.model import Model
+from pipeline.report.html import write_report
+from pipeline.stages.evaluate import load_sample, reference_policies, unseen_share
+from pipeline.stages.plan import Job, plan
+from pipeline.stages.preprocess import dataset_folder, preprocess, stored_dataset
+from pipeline.stages.results import Result, describe_dataset, describe_evaluation, describe_training
+from pipeline.stages.train import train
+from pipeline.storage import key_of, read_json, write_json
+from pipeline.tracking import Champion, Run, Tracker, fetch_model, save_pyfunc, without_credentials
+
+Stage = Literal["preprocess", "train", "evaluate", "promote"]
+CHAMPION = "champion"
+
+
+def run(config: Config, until: Stage = "promote") -> Result:
+    seconds = dict.fromkeys(("preprocess", "train", "evaluate"), 0.0)
+    data = dataset_folder(config)
+    require(
+        config.train.device != "cuda"
+        or until == "preprocess"
+        or torch.cuda.is_available()
+        or config.train.workers > 0,
+        "train.device is cuda, but torch finds no GPU.",
+    )
+    with _lock(config), tempfile.TemporaryDirectory() as scratch:
+        if until == "preprocess":
+            return {"dataset": describe_dataset(_dataset(config, data, seconds)), "seconds": seconds}
+        night = _Night(config, data, seconds, Path(scratch))
+        if (night.folder / "result.json").exists():
+            return night.unchanged()
+        with (
+            night.tracker.run(night.folder) as tracked,
+            Cluster(config.train.workers, config.output / "logs" / "ray") as cluster,
+        ):
+            return night.go(tracked, cluster, until)
+
+
+def approve(config: Config, version: int) -> Result:
+    with _lock(config):
+        return {"champion": Tracker(config).approve(version)._asdict()}
+
+
+@contextmanager
+def _lock(config: Config) -> Iterator[None]:
+    """The system releases it if this process dies."""
+    try:
+        config.output.mkdir(parents=True, exist_ok=True)
+        held = FileLock(config.output / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise PipelineError(f"another run is using {config.output}. Wait for it to end.") from None
+    except OSError as error:
+        raise InputError(f"output: cannot write to {config.output}: {error.strerror}") from None
+    with held:
+        yield
+
+
+def _dataset(config: Config, folder: Path, seconds: dict[str, float]) -> Dataset:
+    if dataset := stored_dataset(folder):
+        return dataset
+    with stage("preprocess", seconds):
+        return preprocess(config, folder)
+
+
+class _Night:
+    """One config on one state of the logs."""
+
+    def __init__(self, config: Config, data: Path, seconds: dict[str, float], scratch: Path) -> None:
+        self.config, self.data, self.seconds, self.scratch = config, data, seconds, scratch
+        self.tracker = Tracker(config)
+        self.models = {p.name: self._fetch(p.model) for p in config.evaluate.policies if p.model}
+        versions = [model.description["version"] for model in self.models.values()]
+        self.folder = (
+            config.output / "results" / key_of(data.name, config.model_dump(), self.tracker.uri, versions)
+        )
+
+    def go(self, run: Run, cluster: Cluster, until: Stage) -> Result:
+        config = self.config
+        dataset = _dataset(config, self.data, self.seconds)
+        run.dataset(config.name, dataset.url, dataset.manifest.counts)
+        jobs = plan(config, dataset)
+        references = reference_policies(config, dataset.manifest.layout, self.models)
+        children = {job.name: self.tracker.child(run, self.folder, i, job.name) for i, job in enumerate(jobs)}
+        self._train(dataset, jobs, children, cluster)
+        result = {
+            "dataset": describe_dataset(dataset),
+            "tracking_uri": without_credentials(self.tracker.uri),
+            "run_id": run.id,
+            "policies": [describe_training(job, children[job.name].id) for job in jobs],
+            "seconds": self.seconds,
+        }
+        if until == "train":
+            return result
+
+        champion, stored = self.tracker.champion(), self.folder / "evaluation.json"
+        evaluation = read_json(stored) if stored.exists() else None
+        # It may have been cut off between moving the alias and writing the result.
+        if (
+            evaluation
+            and champion
+            and evaluation["winner"]
+            and champion.version == self.tracker.version_of(children[evaluation["winner"]])
+        ):
+            champion = Champion(**evaluation["champion"]) if evaluation["champion"] else None
+        if evaluation is None or evaluation["champion"] != _named(champion):
+            with stage("evaluate", self.seconds):
+                evaluation = self._evaluate(dataset, jobs, references, champion, run, cluster)
+            write_json(stored, evaluation)
+        result |= describe_evaluation(config, dataset, result["policies"], evaluation)
+
+        winner = evaluation["winner"]
+        if winner and until == "promote":
+            result |= self._promote(result, winner, children[winner], champion)
+        elif winner:
+            result |= {"outcome": None, "reason": f"{result['reason']} The promote stage has not run yet."}
+        result |= {"champion": _named(self.tracker.champion()), "report": str(self.folder / "report.html")}
+        curves = {job.name: read_json(job.progress)["curves"] for job in jobs}
+        write_report(self.folder / "report.html", config, dataset.manifest, result, curves)
+        self._track(run, children, result)
+        if until == "promote":
+            write_json(self.folder / "result.json", result)
+            run.file(self.folder / "result.json")
+        return result
+
+    def unchanged(self) -> Result:
+        result = read_json(self.folder / "result.json")
+        reason = f"Nothing has changed since an earlier run, whose outcome was {result['outcome']}: {result['reason']}"
+        now = {"champion": _named(self.tracker.champion()), "seconds": self.seconds}
+        return result | now | {"outcome": "unchanged", "reason": reason, "promoted": False}
+
+    def _train(self, dataset: Dataset, jobs: list[Job], children: dict[str, Run], cluster: Cluster) -> None:
+        config = self.config
+        for job in jobs:
+            children[job.name].params(
+                {"algorithm": job.algorithm, **asdict(job.settings), **asdict(job.schedule)}
+            )
+        sent = {job.name: children[job.name].last_step("step") for job in jobs}
+
+        def forward_curves(show: Callable[[str, int], None] = lambda name, step: None) -> None:
+            for job in (job for job in jobs if job.progress.exists()):
+                progress = read_json(job.progress)
+                if fresh := [
+                    (step, {**point, "step": step})
+                    for step, point in progress["curves"]
+                    if step > sent[job.name]
+                ]:
+                    children[job.name].curves(fresh)
+                    sent[job.name] = progress["step"]
+                show(job.name, progress["step"])
+
+        if pending := [job for job in jobs if not job.policy.exists()]:
+            work = partial(train, config, dataset, pending)
+            bars = {job.name: job.schedule.steps for job in jobs}
+            with stage("train", self.seconds, bars) as show, _meanwhile(partial(forward_curves, show)):
+                if config.train.workers:
+                    cluster.train(work, config.train.device)
+                else:
+                    work(
+                        torch.device(
+                            "cuda" if config.train.device != "cpu" and torch.cuda.is_available() else "cpu"
+                        )
+                    )
+        forward_curves()
+        for job in jobs:
+            if not job.model.exists():
+                save_pyfunc(job.policy, job.model)
+            children[job.name].model(job.model)
+
+    def _evaluate(
+        self,
+        dataset: Dataset,
+        jobs: list[Job],
+        references: dict[str, Any],
+        champion: Champion | None,
+        run: Run,
+        cluster: Cluster,
+    ) -> Result:
+        config, layout = self.config, dataset.manifest.layout
+        policies = {**{job.name: Model(job.policy).policy for job in jobs}, **references}
+        earlier, notes = dict(self.models), []
+        if champion:
+            earlier[CHAMPION] = self._fetch(champion.model)
+            earlier[CHAMPION].check_fits(layout, f"the champion (version {champion.version})")
+            policies[CHAMPION] = earlier[CHAMPION].policy
+        for name, model in earlier.items():
+            if absent := model.absent_features(layout):
+                notes.append(
+                    f"{name} was judged with these features missing, as the dataset lacks them: {', '.join(absent[:10])}."
+                )
+        if (share := unseen_share(config, list(earlier.values()))) < config.holdout:
+            notes.append(
+                f"Only {share:.0%} of the episodes were used, since a model being judged was trained on the rest."
+            )
+        rules = Rules(
+            candidates=[job.name for job in jobs],
+            incumbent=CHAMPION if champion else LOGGED,
+            confidence=config.promote.confidence,
+            attempt=self.tracker.attempt(run, champion) if jobs else 1,
+            guardrails={
+                m: rail.model_dump(exclude_none=True) for m, rail in config.promote.guardrails.items()
+            },
+            allow_fitted=config.promote.allow_fitted_propensities,
+        )
+        load = partial(load_sample, config, dataset, policies, share)
+        judged = judge(
+            load, list(policies), layout.outcomes, rules, cluster.map if config.train.workers else map
+        )
+        return {**judged, "rules": asdict(rules), "notes": notes, "champion": _named(champion)}
+
+    def _promote(self, result: Result, winner: str, child: Run, beaten: Champion | None) -> Result:
+        policy = next(policy for policy in result["policies"] if policy["name"] == winner)
+        evidence = {
+            key: policy[key]
+            for key in (
+                "estimate",
+                "estimator",
+                "gain",
+                "effective_sample_size",
+                "guardrails",
+                "model_version",
+            )
+        }
+        evidence |= {key: result[key] for key in ("run_id", "unit", "propensities", "confidence", "attempt")}
+        version = self.tracker.register(child, winner, beaten, evidence, result["reason"])
+        if self.config.promote.approval == "auto":
+            self.tracker.set_alias("champion", version)
+            return {"promoted": True}
+        self.tracker.set_alias("challenger", version)
+        reason = f"{result['reason']} To make it champion, run: policyloop approve CONFIG --version {version}"
+        return {
+            "outcome": "awaiting_approval",
+            "reason": reason,
+            "challenger": {"version": version, "candidate": winner},
+        }
+
+    def _track(self, run: Run, children: dict[str, Run], result: Result) -> None:
+        run.tags(
+            **{key: result[key] for key in ("outcome", "chosen", "propensities")},
+            **{"mlflow.note.content": result["reason"]},
+        )
+        run.metrics({key: result[key] for key in ("dataset", "logged", "seconds")})
+        for policy in result["policies"]:
+            run.metrics({"policies": {policy["name"]: {key: policy[key] for key in ("estimate", "gain")}}})
+            if child := children.get(policy["name"]):
+                child.metrics(policy)
+                child.tags(verdict=policy["verdict"], reason=policy["reason"], estimator=policy["estimator"])
+        run.file(self.folder / "report.html")
+
+    def _fetch(self, reference: str) -> Model:
+        return Model(fetch_model(reference, self.tracker.uri, self.scratch / key_of(reference)))
+
+
+def _named(champion: Champion | None) -> dict[str, Any] | None:
+    return champion._asdict() if champion else None
+
+
+@contextmanager
+def _meanwhile(action: Callable[[], None]) -> Iterator[None]:
+    """Repeat `action` every second while the block runs. A failure only ends the repeats."""
+    done = threading.Event()
+
+    def repeat() -> None:
+        while not done.wait(1):
+            action()
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(repeat)
+        try:
+            yield
+        finally:
+            done.set()

@@ -1,0 +1,1 @@
+"""Off-policy evaluation: fitted models, pages, estimators, intervals and the verdict."""

@@ -1,0 +1,1 @@
+"""The served model: one ONNX graph, the code that feeds it, and an MLflow wrapper."""

@@ -1,0 +1,65 @@
+"""The closing summary of a command."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from pipeline.report.words import OUTCOMES, VERDICTS, interval
+
+
+def print_summary(result: Mapping[str, Any]) -> None:
+    """Shows whichever parts the result has."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 120
+
+    def say(text: str, style: str = "") -> None:
+        console.print(text, style=style, soft_wrap=True)
+
+    if data := result.get("dataset"):
+        say(
+            f"{data['rows']:,} rows in {data['episodes']:,} episodes ({data['duplicate_rows']:,} duplicate and {data['rejected_rows']:,} rejected rows left out)"
+        )
+        say(
+            f"Dataset: {data['urls'][0]}"
+            + (f"\nRejected rows: {data['rejected']}" if data["rejected"] else "")
+        )
+    if "outcome" in result:
+        console.print(_table(result))
+        for note in result["notes"]:
+            say(f"Note: {note}")
+        say(f"{OUTCOMES[result['outcome']]}. {result['reason']}", "bold")
+        say(f"Report: {result['report']}")
+    else:
+        for policy in result.get("policies", ()):
+            say(
+                f"{policy['name']}: {policy['steps']:,} steps at {policy['updates_per_second']:,.0f} a second; {policy['model']}"
+            )
+    if champion := result.get("champion"):
+        say(f"Champion: version {champion['version']} ({champion['candidate']}), {champion['model']}")
+
+
+def _table(result: Mapping[str, Any]) -> Table:
+    incumbent, truth = result["incumbent"], result.get("true_values", {})
+    headers = [
+        "policy",
+        f"{result['unit']} ({result['confidence']:.0%} interval)",
+        f"gain over {incumbent['name']}",
+        "verdict",
+    ]
+    table = Table(
+        *(Column(header, overflow="fold") for header in headers + ["true value"] * bool(truth)),
+        box=box.SIMPLE_HEAD,
+    )
+    for policy in (incumbent, *result["policies"]):
+        judged = (
+            ["", ""]
+            if policy is incumbent
+            else [interval(policy["gain"], signed=True), VERDICTS[policy["verdict"]]]
+        )
+        known = [f"{truth[policy['name']]:.3f}"] if policy["name"] in truth else []
+        table.add_row(policy["name"], interval(policy["estimate"]), *judged, *known)
+    return table

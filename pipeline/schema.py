@@ -1,0 +1,188 @@
+"""What a dataset and a batch hold."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from enum import IntEnum
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+Array = NDArray[Any]
+ActionKind = Literal["discrete", "parametric", "continuous"]
+FeatureType = Literal["binary", "probability", "enum", "continuous", "boxcox", "quantile", "passthrough"]
+
+UNSEEN = -1  # The code of a text that is not among a field's levels.
+
+
+@dataclass(frozen=True)
+class Field:
+    """One value in a log row, stored as one float32: a number, or a text's index in `levels`."""
+
+    path: tuple[str | int, ...]  # Column, then keys and positions within it.
+    levels: tuple[str, ...] | None = None
+
+    @property
+    def name(self) -> str:
+        return ".".join(map(str, self.path))
+
+    def answers_to(self, name: str) -> bool:
+        return name in (self.name, str(self.path[0]), str(self.path[-1]))
+
+
+@dataclass(frozen=True)
+class Feature:
+    """How one field is normalised. Which parameters matter depends on `type`."""
+
+    source: int  # Index of the field.
+    type: FeatureType
+    mean: float = 0.0
+    std: float = 1.0
+    shift: float = 0.0
+    power: float = 1.0
+    values: tuple[float, ...] = ()  # An enum's values, or quantile boundaries.
+    presence: bool = False  # Followed by a column that is 1 where the value is present.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """What the columns of `Rows` mean. It is stored with each dataset and each model."""
+
+    kind: ActionKind
+    state: tuple[Field, ...]
+    state_features: tuple[Feature, ...] = ()
+    actions: tuple[str, ...] = ()  # Discrete: their names.
+    action_fields: tuple[Field, ...] = ()  # Parametric: a candidate's features. Continuous: the dimensions.
+    action_features: tuple[Feature, ...] = ()  # Parametric.
+    choices: int = 0  # The number of discrete actions, or the most candidates in a row.
+    low: tuple[float, ...] = ()  # Continuous: the bounds of each dimension.
+    high: tuple[float, ...] = ()
+    allowed_path: tuple[str | int, ...] = ()  # Where the logs list the allowed actions, if they do.
+    action_is_text: bool = False  # Discrete: the logs spell actions as strings, not as numbers or booleans.
+    action_is_index: bool = False  # Parametric: the logs give the chosen candidate's position.
+    metrics: tuple[str, ...] = ()
+
+    @property
+    def outcomes(self) -> tuple[str, ...]:
+        return ("reward", *self.metrics)
+
+
+def metric_column(index: int) -> str:
+    """Petastorm's column names must be identifiers, so the user's names stay in the manifest."""
+    return f"metric_{index}"
+
+
+def policy_column(index: int) -> str:
+    return f"policy_{index}"
+
+
+@dataclass(frozen=True)
+class Part:
+    """One Parquet file: a single row group of whole episodes."""
+
+    name: str
+    heldout: bool
+    rows: int
+    episodes: int
+    transitions: int
+    bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    layout: Layout
+    parts: tuple[Part, ...]  # In order of `draw`, so any prefix of a split is a random sample of it.
+    holdout: float
+    timed: bool  # `order` is a timestamp, so times are in seconds.
+    end_time: float  # The latest `order` in the logs, in the units of `Rows.time`.
+    counts: dict[str, int]
+    rejections: dict[str, int]  # Episodes by reason.
+    left_out: tuple[str, ...] = ()  # Fields with too few values to fit.
+
+    def split(self, *, heldout: bool) -> list[Part]:
+        return [part for part in self.parts if part.heldout == heldout]
+
+
+class Ending(IntEnum):
+    """Set on an episode's last row."""
+
+    NONE = 0
+    TERMINAL = 1
+    TRUNCATED = 2
+    RUNNING = 3  # No flag: treated as truncated, but later logs may extend it.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rows:
+    """Logged steps, as whole episodes in order. The next state of a row is the next row."""
+
+    state: Array  # [n, F] float32, raw; NaN where missing
+    action: Array  # [n] index, or [n, C] raw values; 0 on an end marker
+    acted: Array  # [n] bool; False on an end marker
+    allowed: Array  # [n, A] bool; A = 0 for continuous actions
+    candidates: Array  # [n, A, G] float32, raw; G = 0 unless parametric
+    propensity: Array  # [n]; NaN where it was not logged
+    outcome: Array  # [n, 1 + M]: the reward, then the metrics
+    time: Array  # [n] float64: since the episode's first row
+    ending: Array  # [n] Ending
+    extra: dict[str, Array] = field(default_factory=dict)  # Other dataset columns, when asked for.
+
+    def __len__(self) -> int:
+        return len(self.acted)
+
+    def __getitem__(self, index: Array | slice) -> Self:
+        columns = {name: getattr(self, name)[index] for name in _ROW_COLUMNS}
+        return type(self)(**columns, extra={name: column[index] for name, column in self.extra.items()})
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        columns = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _ROW_COLUMNS}
+        return cls(**columns, extra={k: np.concatenate([p.extra[k] for p in parts]) for k in parts[0].extra})
+
+    @property
+    def episode(self) -> Array:
+        """[n] Each row's episode, numbered from 0."""
+        last = self.ending != Ending.NONE
+        return np.cumsum(last) - last
+
+    @property
+    def starts_transition(self) -> Array:
+        """[n] bool. A last row does so only if terminal: otherwise what followed it is unknown."""
+        return self.acted & (self.ending <= Ending.TERMINAL)
+
+
+_ROW_COLUMNS = [column.name for column in fields(Rows) if column.name != "extra"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """What an algorithm needs to know of the data in order to build its networks."""
+
+    kind: ActionKind
+    state_width: int  # After normalisation.
+    choices: int
+    action_width: int  # A candidate's normalised features, or a continuous action's dimensions.
+    scale: tuple[float, ...]  # Per outcome, the spread of logged returns. Batches are in these units.
+    level: tuple[float, ...]  # Per outcome, the mean logged return, in units of `scale`.
+    horizon: float  # About how many steps ahead a decision matters. Exactly 1 for a bandit.
+
+
+class Observation(NamedTuple):
+    state: Tensor  # [B, D], normalised
+    allowed: Tensor  # [B, A] bool
+    candidates: Tensor  # [B, A, G], normalised
+
+
+class Batch(NamedTuple):
+    now: Observation
+    next: Observation  # A finite placeholder where `discount` is 0; it may allow no action.
+    action: Tensor  # [B] index, or [B, C] in (-1, 1)
+    next_action: Tensor
+    has_next_action: Tensor  # [B] bool
+    reward: Tensor  # [B], summed over the transition's steps
+    discount: Tensor  # [B], with gamma; 0 where the episode terminated
+    outcome: Tensor  # [B, 1 + M], of the first step alone
+    row: Tensor  # [B] position in the pool's rows
+    next_row: Tensor  # [B]
+    noise: Tensor  # [B, Algorithm.noise_width], standard normal

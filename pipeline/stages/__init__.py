@@ -1,0 +1,1 @@
+"""The stages of a run. Each turns stored inputs into stored outputs."""

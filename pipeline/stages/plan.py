@@ -1,0 +1,129 @@
+"""What to train: each candidate's settings, with every `auto` resolved from the data."""
+
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.algorithms.base import Algorithm, Settings
+from pipeline.config import Candidate, Config, seconds
+from pipeline.core.transitions import Discounting, transitions
+from pipeline.data.reader import Dataset
+from pipeline.errors import require
+from pipeline.schema import ActionKind, Problem
+from pipeline.storage import key_of
+from pipeline.training.learner import Schedule
+from pipeline.training.pool import bytes_per_row, describe
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    name: str
+    algorithm: str
+    implementation: type[Algorithm]
+    settings: Settings
+    schedule: Schedule
+    problem: Problem
+    folder: Path
+
+    @property
+    def policy(self) -> Path:
+        return self.folder / "policy"
+
+    @property
+    def model(self) -> Path:
+        return self.folder / "model"
+
+    @property
+    def progress(self) -> Path:
+        return self.folder / "progress.json"
+
+
+def default_candidates(kind: ActionKind) -> list[Candidate]:
+    names = ["bc"] if kind == "continuous" else ["bc", "dqn"]
+    return [Candidate(name=name, algorithm=name) for name in names]
+
+
+def discounting(config: Config, dataset: Dataset) -> Discounting:
+    """That of evaluation. Raises if the value that the config asks for does not exist."""
+    manifest, unit = dataset.manifest, config.time_unit
+    for key, value in (("time_unit", unit), ("evaluate.horizon", config.evaluate.horizon)):
+        require(
+            manifest.timed or not isinstance(value, str),
+            f"{key} is a duration, so logs.order must hold times.",
+        )
+    require(
+        config.gamma < 1 or manifest.counts["terminal_episodes"] > 0 or config.evaluate.horizon is not None,
+        "with gamma: 1 and no terminal episode, the return has no finite value. Set evaluate.horizon, or lower gamma.",
+    )
+    return Discounting(config.gamma, seconds(unit) if isinstance(unit, str) else unit)
+
+
+def pool_rows(config: Config, dataset: Dataset) -> int:
+    return max(1, int(config.train.pool_mb * 2**20 / bytes_per_row(dataset.manifest.layout)))
+
+
+def plan(config: Config, dataset: Dataset) -> list[Job]:
+    layout, train, judged = dataset.manifest.layout, config.train, discounting(config, dataset)
+    candidates = default_candidates(layout.kind) if train.candidates is None else train.candidates
+    if not candidates:
+        return []
+    parts = [part for part in dataset.manifest.split(heldout=False) if part.transitions]
+    require(bool(parts), "no episode is left to train on. Log more episodes, or lower evaluate.holdout.")
+    sample, size = dataset.read(parts[0]), sum(part.transitions for part in parts)
+    gamma, horizon = config.gamma, config.evaluate.horizon
+    if gamma == 1 and horizon:  # Values must be finite, so look about as far ahead as evaluation does.
+        gap = transitions(sample, judged).time_diff.mean()
+        span = seconds(horizon) if isinstance(horizon, str) else horizon * gap
+        gamma = max(0.0, 1 - gap / span) ** ((judged.time_unit or gap) / gap)
+
+    jobs = []
+    for candidate in candidates:
+        candidate.check_kind(layout.kind)
+        require(
+            all(candidate.name != p.name for p in config.evaluate.policies),
+            f"evaluate.policies: {candidate.name!r} is a candidate's name.",
+        )
+        settings = candidate.settings
+        own = Discounting(
+            gamma if candidate.gamma is None else candidate.gamma, judged.time_unit, settings.n_step
+        )
+        problem = describe(layout, sample, own)
+        batch_size = candidate.batch_size or (
+            _batch_size(size) if train.batch_size == "auto" else train.batch_size
+        )
+        steps = candidate.steps or (
+            _steps(size, batch_size, problem) if train.steps == "auto" else train.steps
+        )
+        per_worker = math.ceil(batch_size / max(1, train.workers))
+        schedule = Schedule(steps=steps, batch_size=per_worker, discounting=own, seed=config.seed)
+        made_from = (
+            candidate.name,
+            candidate.algorithm,
+            asdict(settings),
+            asdict(schedule),
+            max(1, train.workers),
+            train.pool_mb,
+        )
+        jobs.append(
+            Job(
+                name=candidate.name,
+                algorithm=candidate.algorithm,
+                implementation=candidate.implementation,
+                settings=settings,
+                schedule=schedule,
+                problem=problem,
+                folder=config.output / "candidates" / key_of(dataset.folder.name, made_from),
+            )
+        )
+    return jobs
+
+
+def _batch_size(size: int) -> int:
+    return 256 if size < 50_000 else 512 if size < 200_000 else 1024
+
+
+def _steps(size: int, batch_size: int, problem: Problem) -> int:
+    """Enough to see each transition several times, and for values to travel back over the horizon."""
+    return 100 * math.ceil(np.clip(max(8 * size / batch_size, 60 * problem.horizon), 300, 20_000) / 100)

@@ -1,0 +1,82 @@
+"""The result that `run --json` prints. docs/results.md explains each key."""
+
+from typing import Any
+
+from pipeline.config import Config
+from pipeline.data.reader import Dataset
+from pipeline.evaluation.sample import LOGGED
+from pipeline.export.model import Model
+from pipeline.stages.plan import Job
+from pipeline.storage import read_json
+
+Result = dict[str, Any]
+
+
+def describe_dataset(dataset: Dataset) -> Result:
+    manifest = dataset.manifest
+    rejected = dataset.folder.parent.parent / "rejected" / dataset.folder.name
+    return {
+        "urls": [dataset.url],
+        **manifest.counts,
+        "action_kind": manifest.layout.kind,
+        "rejections": manifest.rejections,
+        "rejected": str(rejected) if manifest.rejections else None,
+        "features_left_out": list(manifest.left_out),
+    }
+
+
+def describe_training(job: Job, run_id: str) -> Result:
+    progress = read_json(job.progress)
+    return {
+        "name": job.name,
+        "algorithm": job.algorithm,
+        "model": str(job.model),
+        "model_version": Model(job.policy).description["version"],
+        "run_id": run_id,
+        "steps": progress["step"],
+        "updates_per_second": progress["step"] / progress["seconds"],
+        "resumed_from_step": progress["resumed_from_step"],
+    }
+
+
+def describe_evaluation(
+    config: Config, dataset: Dataset, candidates: list[Result], evaluation: Result
+) -> Result:
+    judged, heldout, rules = evaluation["policies"], evaluation["heldout"] or {}, evaluation["rules"]
+    untrained = dict.fromkeys(("algorithm", "updates_per_second", "resumed_from_step"))
+    others = [
+        {"name": policy.name, "model": policy.model, **untrained} for policy in config.evaluate.policies
+    ]
+    horizon, notes = config.evaluate.horizon, list(evaluation["notes"])
+    if heldout.get("propensity_note"):
+        notes.append(
+            f"{heldout['propensity_note']} Every weighted estimate rests on a fitted logging policy instead."
+        )
+    if heldout.get("truncated_share"):
+        notes.append(
+            f"{heldout['truncated_share']:.0%} of held-out episodes were cut off, so what follows them rests on a model."
+        )
+    if left_out := dataset.manifest.left_out:
+        notes.append(f"{len(left_out)} features have too few values and were left out.")
+    details = {
+        key: value
+        for key, value in judged[rules["incumbent"]].items()
+        if key not in ("gain", "verdict", "reason", "guardrails")
+    }
+    return {
+        "unit": f"return per window of {horizon}{' steps' * isinstance(horizon, int)}"
+        if horizon
+        else "return per episode",
+        "confidence": rules["confidence"],
+        "attempt": rules["attempt"],
+        "heldout": {
+            key: heldout.get(key, 0) for key in ("transitions", "episodes", "users", "truncated_share")
+        },
+        "propensities": heldout.get("propensities"),
+        "notes": notes,
+        "logged": judged[LOGGED]["estimate"],
+        "incumbent": {"name": rules["incumbent"], **details},
+        "policies": [policy | judged[policy["name"]] for policy in (*candidates, *others)],
+        "promoted": False,
+        **{key: evaluation[key] for key in ("chosen", "outcome", "reason")},
+    }

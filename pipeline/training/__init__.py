@@ -1,0 +1,1 @@
+"""The one learner, and the device pool that feeds it."""
