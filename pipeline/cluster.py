@@ -39,7 +39,6 @@ class Cluster(ExitStack):
     def __init__(self, workers: int, logs: Path) -> None:
         super().__init__()
         self.workers, self.logs = workers, logs
-        self._scratch: Path | None = None
         self._home = str(Path.home())
 
     def train(self, work: Callable[[torch.device], None], device: Device) -> None:
@@ -54,11 +53,12 @@ class Cluster(ExitStack):
             f"train.workers is {self.workers}, each with a {'GPU' if use_gpu else 'CPU'}, but Ray has "
             f"{gpus if use_gpu else cpus}. Lower train.workers{', or set train.device: cpu' * use_gpu}.",
         )
-        name, threads = uuid.uuid4().hex, max(1, cpus // self.workers) if self._scratch else 1
+        alone = len(ray.nodes()) == 1
+        name, threads = uuid.uuid4().hex, max(1, cpus // self.workers) if alone else 1
         with tempfile.TemporaryDirectory() as storage, _own_interrupts():
             trainer = TorchTrainer(
                 partial(_as_user, self._home, partial(_train, work, threads)),
-                torch_config=_OneMachine(store=f"{storage}/rendezvous") if self._scratch else None,
+                torch_config=_OneMachine(store=f"{storage}/rendezvous") if alone else None,
                 scaling_config=ray.train.ScalingConfig(num_workers=self.workers, use_gpu=use_gpu),
                 run_config=ray.train.RunConfig(name=name, storage_path=storage),
             )
@@ -81,11 +81,11 @@ class Cluster(ExitStack):
 
     def _connect(self) -> None:
         if not ray.is_initialized():
-            self._scratch = self.enter_context(_embedded(self.workers, self.logs))
+            self.enter_context(embedded_ray(self.workers, self.logs))
 
 
 @contextmanager
-def _embedded(workers: int, logs: Path) -> Iterator[Path]:
+def embedded_ray(workers: int, logs: Path) -> Iterator[None]:
     # Not under `output`, nor a long TMPDIR: Ray's socket paths must be short.
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as scratch:
         # With this file in its home, Ray's head does not ask cloud metadata addresses where it is running.
@@ -114,7 +114,7 @@ def _embedded(workers: int, logs: Path) -> Iterator[Path]:
                             _temp_dir=scratch,
                         )
                     logging.getLogger("ray.train").setLevel(logging.ERROR)
-                    yield Path(scratch)
+                    yield
                 finally:
                     ray.shutdown()
         finally:

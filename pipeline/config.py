@@ -311,7 +311,7 @@ class _Loader(yaml.SafeLoader):
             seen.append(key.value)
         return super().construct_mapping(node, deep)
 
-    def resolve(self, kind: type[yaml.Node], value: Any, implicit: Any) -> str:
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         if isinstance(value, str) and re.fullmatch(r"(?i)yes|no|on|off|0\d+|\d+[:-][\d:-]+", value):
             return "tag:yaml.org,2002:str"
         return str(super().resolve(kind, value, implicit))

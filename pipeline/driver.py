@@ -104,7 +104,7 @@ class _Night:
         references = reference_policies(config, dataset.manifest.layout, self.models)
         children = {job.name: self.tracker.child(run, self.folder, i, job.name) for i, job in enumerate(jobs)}
         self._train(dataset, jobs, children, cluster)
-        result = {
+        result: Result = {
             "dataset": describe_dataset(dataset),
             "tracking_uri": without_credentials(self.tracker.uri),
             "run_id": run.id,

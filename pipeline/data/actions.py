@@ -172,15 +172,15 @@ def _continuous(table: Table, logs: Logs, paths: list[Path]) -> Actions:
             reason = f"{fields[index].name} is outside [{low:g}, {high:g}] (logs.out_of_bounds: clip would accept it)"
             checks[reason] = F.col("acted") & ~F.col("action")[index].between(low, high)
     # Bounds that are not declared stay NaN until the training split is known.
-    low, high = zip(*(bounds.get(index, (NAN, NAN)) for index in range(len(fields))), strict=True)
-    layout = {"kind": "continuous", "action_fields": fields, "low": low, "high": high}
+    lows, highs = zip(*(bounds.get(index, (NAN, NAN)) for index in range(len(fields))), strict=True)
+    layout = {"kind": "continuous", "action_fields": fields, "low": lows, "high": highs}
     return Actions(layout, {"acted": acted, "action": action}, checks)
 
 
 def _declared_bounds(logs: Logs, fields: tuple[Field, ...]) -> dict[int, tuple[float, float]]:
     if not isinstance(logs.action_bounds, dict):
         return dict.fromkeys(range(len(fields)), logs.action_bounds) if logs.action_bounds else {}
-    bounds = {}
+    bounds: dict[int, tuple[float, float]] = {}
     for name, limits in logs.action_bounds.items():
         named = [index for index, field in enumerate(fields) if field.answers_to(name)]
         require(

@@ -52,16 +52,16 @@ def to_steps(frame: DataFrame, config: Config) -> Steps:
         **{flag: _flag(named[flag]) if flag in named else F.lit(False) for flag in ("terminal", "truncated")},
         **_for_evaluation(table, config, layout, actions),
     }
-    key = named.get("episode") or named.get("id")
+    identity = named.get("episode") or named.get("id")
     order, timed = _order(frame, named["order"]) if logs.episode else (F.lit(0).cast("long"), False)
     steps = frame.select(
-        (key.text() if key else _content_key(table, logs, state, named["reward"])).alias("episode"),
+        (identity.text() if identity else _content_key(table, logs, state, named["reward"])).alias("episode"),
         order.alias("sequence_number"),
         *(expression.alias(name) for name, expression in content.items()),
     ).withColumn("fingerprint", F.xxhash64(*content))
 
     episode = F.coalesce("episode", F.concat(F.lit("(no id) "), F.hex("fingerprint")))
-    if not key:  # Equal rows are separate decisions, so number them.
+    if not identity:  # Equal rows are separate decisions, so number them.
         repeat = F.row_number().over(Window.partitionBy("episode").orderBy("fingerprint"))
         episode = F.concat_ws("-", "episode", repeat.cast("string"))
     reward = F.when(F.col("acted"), F.col("reward")).otherwise(0.0)
@@ -178,14 +178,16 @@ def _for_evaluation(table: Table, config: Config, layout: Layout, actions: Actio
             raise InputError(f"evaluate.policies: {name!r} must hold the density of the logged action.")
         if isinstance(value.type, T.ArrayType):
             shares = value.column.cast("array<float>")
-            if actions.offered is not None:  # In the order of the row's allowed actions.
-                offered, listed = F.coalesce(actions.offered, strings(layout.actions)), shares
-                shares = F.transform(
-                    strings(layout.actions),
-                    lambda a: F.get(listed, F.array_position(offered, a).cast("int") - 1),
-                )
+            if actions.offered is not None:
+                shares = _by_name(shares, actions.offered, layout.actions)
         else:
             shares = F.array(*(value.at((action,)).number().cast("float") for action in layout.actions))
         known = F.transform(shares, lambda share: F.coalesce(share, F.lit(0).cast("float")))
         columns[policy_column(index)] = padded(known, layout.choices, 0)
     return columns
+
+
+def _by_name(shares: Column, offered: Column, names: tuple[str, ...]) -> Column:
+    """From the order of a row's allowed actions to the order of `names`."""
+    listed = F.coalesce(offered, strings(names))
+    return F.transform(strings(names), lambda name: F.get(shares, F.array_position(listed, name).cast("int") - 1))

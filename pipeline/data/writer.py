@@ -16,7 +16,25 @@ from pyspark.sql import types as T
 from pipeline.data.episodes import Partitioning
 from pipeline.schema import Layout
 
-_COLUMNS = ["episode", "sequence_number", "ordinal", "time_since_first", "time_diff", "draw", "state", "action", "acted", "allowed", "candidates", "propensity", "reward", "metric_", "ending", "segment", "policy_"]
+_COLUMNS = [
+    "episode",
+    "sequence_number",
+    "ordinal",
+    "time_since_first",
+    "time_diff",
+    "draw",
+    "state",
+    "action",
+    "acted",
+    "allowed",
+    "candidates",
+    "propensity",
+    "reward",
+    "metric_",
+    "ending",
+    "segment",
+    "policy_",
+]
 _NUMPY = {
     "string": np.str_,
     "boolean": np.bool_,
@@ -44,7 +62,8 @@ def writing(episodes: DataFrame, layout: Layout, parts: Partitioning, folder: Pa
     }
     fields = []
     for name in names:
-        kind, shape = accepted.schema[name].dataType, ()
+        kind = accepted.schema[name].dataType
+        shape: tuple[int, ...] = ()
         if isinstance(kind, T.ArrayType):
             kind, shape = kind.elementType, (lengths.get(name, layout.choices),)
         fields.append(UnischemaField(name, _NUMPY[kind.simpleString()], shape, None, False))

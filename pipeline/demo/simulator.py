@@ -26,6 +26,7 @@ STATES["allowed"] = [[action for action, ok in zip(ACTIONS, row, strict=True) if
 
 CLICK = np.array([_APPEAL[name] for name in _segment]) * 0.65 ** _fatigue[:, None]  # [S, A]
 UNSUBSCRIBE = (0.002 + 0.004 * _fatigue[:, None] ** 2) * (np.array(ACTIONS) != "nothing")
+STAY = (1 - UNSUBSCRIBE) * (1 - _DRIFT)
 _hour = np.where(_night, _NIGHT, 1 - _NIGHT)
 START = _hour * (_fatigue < 2) / (2 * len(_APPEAL))
 _tired = np.clip(_fatigue[:, None] + _TIRING, 0, _MOST_FATIGUE)
@@ -43,7 +44,7 @@ def requests() -> list[dict[str, Any]]:
 
 def true_value(policy: Array, gamma: float, outcome: Array = CLICK) -> float:
     """The expected discounted sum of `outcome` [S, A] under `policy` [S, A]."""
-    staying = np.einsum("sa,san->sn", policy * (1 - UNSUBSCRIBE) * (1 - _DRIFT), MOVES)
+    staying = np.einsum("sa,san->sn", policy * STAY, MOVES)
     return float(START @ np.linalg.solve(np.eye(len(STATES)) - gamma * staying, (policy * outcome).sum(1)))
 
 

@@ -40,7 +40,8 @@ class Estimators:
                 "dr": self.direct + self.per_episode(weight * weights.discounting * self.residual),
                 "wdr": self.wdr,
                 "magic": self.magic,
-                "mdr": self.mdr,
+                "mdr": self.marginalised(page.visit_ratio),
+                "history_mdr": self.marginalised(page.history_visit_ratio),
             }
             final = weights.final[episode]
             whole = {
@@ -85,11 +86,8 @@ class Estimators:
     def wdr(self) -> Array:
         return np.asarray(self._partial[-1])
 
-    @cached_property
-    def mdr(self) -> Array:
-        return np.asarray(
-            self.direct + self.per_episode(self.page.visit_ratio * self.page.ratio * self.residual)
-        )
+    def marginalised(self, visit_ratio: Array) -> Array:
+        return np.asarray(self.direct + self.per_episode(visit_ratio * self.page.ratio * self.residual))
 
     @cached_property
     def magic(self) -> Array:

@@ -16,12 +16,12 @@ from pipeline.schema import Array, Batch, Observation, Problem
 from pipeline.training.learner import build
 from pipeline.training.pool import Pool
 
-_SETTINGS = Settings(hidden=(128, 128), learning_rate=3e-3, weight_decay=0.05)
+_SETTINGS = Settings(hidden=(128, 128), learning_rate=1e-3, weight_decay=0.05)
 _TARGET_RATE = 0.2
 _LARGEST_RATIO = 20.0
 _ACTION_DRAWS = 16
 _ROUNDS = 4
-_TOLERANCE = 0.05  # Of the spread of logged returns.
+_TOLERANCE = 0.1  # Of the spread of logged returns.
 
 
 class Values(NamedTuple):

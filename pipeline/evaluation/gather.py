@@ -9,7 +9,7 @@ from pipeline.core.transitions import is_last, transitions
 from pipeline.evaluation.fitted_q import fit_q
 from pipeline.evaluation.page import Page
 from pipeline.evaluation.sample import LOGGED, Sample
-from pipeline.evaluation.visit_ratio import visit_ratios, whitened
+from pipeline.evaluation.visit_ratio import visit_ratios, whitened, with_history
 from pipeline.schema import Array
 
 
@@ -52,6 +52,11 @@ def gather(sample: Sample, fold: int, propensity: Array) -> dict[str, Gathered]:
     for index, name in enumerate([*known, *blind]):
         probability, policy = probabilities[name][mine], known.get(name)
         ratio = probability / propensity[mine]
+        visits = history_visits = np.ones(len(row))
+        if basis is not None:
+            states = (basis[now], basis[following])
+            visits = visit_ratios(*states, ratio, discount, first)
+            history_visits = visit_ratios(*with_history(*states, ratio, first), ratio, discount, first)
         page = Page(
             episode=episode,
             sequence_number=sequence_number,
@@ -66,9 +71,8 @@ def gather(sample: Sample, fold: int, propensity: Array) -> dict[str, Gathered]:
             tail_value=v[following, index] * (last & (discount > 0))[:, None],
             model_reward=model_reward[now, index],
             policy_reward=policy_reward[now, index],
-            visit_ratio=np.ones(len(row))
-            if basis is None
-            else visit_ratios(basis[now], basis[following], ratio, discount, first),
+            visit_ratio=visits,
+            history_visit_ratio=history_visits,
             other_bandwidths=_other_bandwidths(sample, policy)[row]
             if policy is not None and policy.ndim == 3
             else None,

@@ -29,7 +29,8 @@ def covariances(deviations: Array, counts: Array) -> Array:
 def blend(covariance: Array, bias: Array) -> Array:
     """The `x >= 0` that sums to 1 and minimises `x'(covariance + bias bias')x`."""
     error = covariance + np.outer(bias, bias)
-    root = np.linalg.cholesky(error / max(error.diagonal().max(), 1e-300) + 1e-9 * np.eye(len(bias))).T
+    sizes, axes = np.linalg.eigh(error / max(error.diagonal().max(), 1e-300))
+    root = (axes * np.sqrt(np.maximum(sizes, 1e-9))).T
     # Least squares against "x sums to 1" gives the constrained minimum, up to its scale.
     x = nnls(np.vstack([root, np.ones(len(bias))]), np.append(np.zeros(len(bias)), 1.0), maxiter=10_000)[0]
     return np.asarray(x / x.sum())

@@ -29,7 +29,8 @@ class Page:
     tail_value: Array  # [n, K] Fitted value of the next state on a truncated episode's last row, else 0.
     model_reward: Array  # [n, K] Fitted one-step reward of the logged action.
     policy_reward: Array  # [n, K] Its expectation under the policy.
-    visit_ratio: Array  # [n]
+    visit_ratio: Array  # [n] Discounted visits to the state under the policy, over visits in the logs.
+    history_visit_ratio: Array  # [n] The same, with the recent past counted as part of the state.
     other_bandwidths: Array | None = None  # [n, 2] Continuous: `probability` at half and twice the spread.
     segment: Array | None = None  # [n]
     logged_value: Array | None = None  # [n, K] Filled by `compute_values`.

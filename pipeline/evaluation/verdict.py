@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from scipy import stats
 
-from pipeline.evaluation.headline import MIN_EFFECTIVE, Headline, Quantity
+from pipeline.evaluation.bounds import MIN_EFFECTIVE, Quantity
+from pipeline.evaluation.headline import Headline
 from pipeline.evaluation.sample import LOGGED
 
 Verdict = Literal["better", "worse", "cannot_tell"]
@@ -40,9 +41,12 @@ class Rules:
 
 
 def give_verdict(
-    name: str, policy: Headline, gain: Quantity, rules: Rules, *, fitted: bool
+    name: str, policy: Headline, incumbent: Headline, gain: Quantity, rules: Rules, *, fitted: bool
 ) -> tuple[Verdict, str]:
     users, effective = policy.estimators.resamples.users, gain.main.effective
+    for who, each in (("It", policy), ("The champion", incumbent)):
+        if not each.page.ratio.any():
+            return "cannot_tell", f"{who} shares no action with the held-out logs. Log with more exploration."
     if users < MIN_EFFECTIVE:
         return (
             "cannot_tell",
@@ -79,7 +83,7 @@ def _advice(policy: Headline, gain: Quantity, tail: float) -> str:
     if gain.main.slack.any() and margin <= 0:
         whose = f"About {policy.unsupported:.0%} of its" if policy.unsupported else "Some of the champion's"
         return f"{whose} decisions are ones that the logs never make, so more exploration would help, and more episodes would not."
-    if gain.doubt:
+    if gain.doubts:
         return "Two estimators disagree, which suggests that the state lacks something that matters later. Add it, or log more episodes."
     # For an 80% chance of a verdict, if the true gain is the estimated one.
     half_width = (gain.bounds(tail)[1] - gain.bounds(tail)[0] - gain.main.slack.sum()) / 2

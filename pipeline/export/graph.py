@@ -59,7 +59,7 @@ class ServedPolicy(nn.Module):
         return (explored,) if predicted is None else (explored, predicted)
 
 
-def export(algorithm: Algorithm, layout: Layout, check_on: Rows, folder: Path, **description: Any) -> None:
+def export(algorithm: Algorithm, layout: Layout, check_on: Rows, folder: Path, /, **description: Any) -> None:
     """Write the graph, what it needs to know, and the code that serves it."""
     policy, names = ServedPolicy(algorithm.cpu(), layout).eval(), _INPUTS[layout.kind]
     rows = check_on[np.resize(np.flatnonzero(check_on.acted), 64)]

@@ -2,7 +2,6 @@
 
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 from mlflow.models import set_model
@@ -10,8 +9,6 @@ from mlflow.pyfunc import PythonModel, PythonModelContext
 
 
 class Policy(PythonModel):
-    _skip_type_hint_validation = True  # Requests are as free in form as logs are.
-
     def load_context(self, context: PythonModelContext) -> None:
         folder = Path(context.artifacts["policy"])
         # Loaded by path, so that models made by different releases can share a process.
@@ -21,7 +18,8 @@ class Policy(PythonModel):
         spec.loader.exec_module(serving)
         self.decider = serving.Decider(folder)
 
-    def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:
+    # MLflow would enforce an annotation of `model_input`, and requests are as free in form as logs are.
+    def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]
         """A decision for each row of a data frame, each dict of a list, or one dict."""
         if isinstance(model_input, pd.DataFrame):
             model_input = model_input.to_dict("records")

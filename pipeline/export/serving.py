@@ -69,7 +69,7 @@ class Decider:
 
     def _draw_choices(self, requests: Sequence[Mapping[str, Any]], state: Array) -> list[dict[str, Any]]:
         path, parametric = self.layout["allowed_path"], self.layout["kind"] == "parametric"
-        offers = [_listed(offer) for offer in (_follow(requests, path) if path else [None] * len(requests))]
+        offers: list[Any] = [_listed(offer) for offer in (_follow(requests, path) if path else [None] * len(requests))]
         inputs = self._candidates(offers) if parametric else self._mask(offers)
         for row in np.flatnonzero(~inputs["allowed"].any(1)):
             raise RequestError(

@@ -16,6 +16,7 @@ from pipeline.storage import atomically
 ESTIMATORS = {
     "wdr": "Weighted doubly robust",
     "mdr": "Marginalised doubly robust",
+    "history_mdr": "The same, with recent history",
     "dr": "Doubly robust",
     "magic": "MAGIC",
     "snips": "Self-normalised IPS",

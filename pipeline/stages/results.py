@@ -56,6 +56,11 @@ def describe_evaluation(
         notes.append(
             f"{heldout['truncated_share']:.0%} of held-out episodes were cut off, so what follows them rests on a model."
         )
+    if not judged[LOGGED].get("markov", True):
+        notes.append(
+            "Earlier actions affect later rewards in ways that the state does not show, so a less precise "
+            "estimator is used. Adding what carries that effect to logs.state would help learning too."
+        )
     if left_out := dataset.manifest.left_out:
         notes.append(f"{len(left_out)} features have too few values and were left out.")
     details = {

@@ -1,0 +1,29 @@
+import pytest
+from hypothesis import settings
+
+import pipeline  # noqa: F401  Turns MLflow's telemetry off before any test imports it.
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_tracking(monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+
+
+@pytest.fixture(scope="session")
+def spark(tmp_path_factory):
+    """One real Spark for all tests. The pipeline borrows a session that is already running."""
+    from pipeline.data.spark import spark_session
+
+    with spark_session(tmp_path_factory.mktemp("spark") / "spark.log") as session:
+        yield session
+
+
+@pytest.fixture(scope="module")
+def ray_cluster(tmp_path_factory):
+    from pipeline.cluster import embedded_ray
+
+    with embedded_ray(3, tmp_path_factory.mktemp("ray") / "logs"):
+        yield
