@@ -60,7 +60,10 @@ def read_logs(spark: SparkSession, logs: Logs) -> DataFrame:
         if kind == "parquet":
             frames.append(_with_times(reader().parquet(*literal(files), mergeSchema=True), files[0]))
         elif kind == "json":
-            frames.append(reader().json(literal(files)))
+            # Only a failure in reading, not one in inferring the schema, names the file and the line.
+            schema = reader().json(literal(files), mode="DROPMALFORMED").schema
+            require(bool(schema.names), f"cannot read {files[0]}: no line of it is a JSON object with fields.")
+            frames.append(reader().schema(schema).json(literal(files)))
         else:
             # Spark reads cells by position, so files with different headers are read apart.
             pieces = [
@@ -73,7 +76,6 @@ def read_logs(spark: SparkSession, logs: Logs) -> DataFrame:
                 )
             )
     frame = _union(frames)
-    require(bool(frame.columns), f"the logs are empty: there are no rows in {', '.join(logs.path)}")
     for name, expression in logs.derive.items():
         try:
             frame = frame.withColumn(name, F.expr(expression))

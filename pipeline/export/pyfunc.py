@@ -2,6 +2,7 @@
 
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from mlflow.models import set_model
@@ -18,8 +19,8 @@ class Policy(PythonModel):
         spec.loader.exec_module(serving)
         self.decider = serving.Decider(folder)
 
-    # MLflow would enforce an annotation of `model_input`, and requests are as free in form as logs are.
-    def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]
+    # Of the annotations that MLflow accepts, this is one that it does not enforce.
+    def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> Any:
         """A decision for each row of a data frame, each dict of a list, or one dict."""
         if isinstance(model_input, pd.DataFrame):
             model_input = model_input.to_dict("records")
