@@ -21,13 +21,19 @@ def arms(logging, reward, noise):
     """A bandit with 50 contexts, in which the arms' worth does not depend on the context."""
     features = np.random.default_rng(0).normal(size=(50, 3))
     logging, reward = (np.broadcast_to(x, (50, len(reward))).astype(float) for x in (logging, reward))
-    return problems.Tabular(features=features, start=np.full(50, 0.02), logging=logging, reward=reward, noise=noise)
+    return problems.Tabular(
+        features=features, start=np.full(50, 0.02), logging=logging, reward=reward, noise=noise
+    )
 
 
 def without_effect(problem):
     """Every action does what the logging policy does on average, so all policies are exactly as good."""
     reward = (problem.logging * problem.reward).sum(1, keepdims=True) + 0 * problem.reward
-    return replace(problem, reward=reward, moves=np.einsum("sa,san->sn", problem.logging, problem.moves)[:, None] + 0 * problem.moves)
+    return replace(
+        problem,
+        reward=reward,
+        moves=np.einsum("sa,san->sn", problem.logging, problem.moves)[:, None] + 0 * problem.moves,
+    )
 
 
 @functools.cache
@@ -72,7 +78,10 @@ def power_case(name):
 def diluted(name, share):
     """The problem's half-greedy policy, with all but `share` of its gain cancelled by a worse one."""
     problem, _ = power_case(name)
-    good, bad = problem.policies()["half"], (problem.logging + problem.greedy(-problem.q(problem.logging))) / 2
+    good, bad = (
+        problem.policies()["half"],
+        (problem.logging + problem.greedy(-problem.q(problem.logging))) / 2,
+    )
     base, mixes = problem.value(problem.logging), np.linspace(0, 1, 1001)
     # Mixing state by state keeps the policy as far from the logs as it was.
     order = np.random.default_rng(0).random(len(good))[:, None]
@@ -84,7 +93,12 @@ def diluted(name, share):
 def power_run(name, policy, seed):
     """Whether it is promoted, with two rivals in the running, and each estimator's gain."""
     problem, episodes = power_case(name)
-    result = run(problem, {"new": policy, "same": problem.logging, "uniform": problem.policies()["uniform"]}, episodes, seed)
+    result = run(
+        problem,
+        {"new": policy, "same": problem.logging, "uniform": problem.policies()["uniform"]},
+        episodes,
+        seed,
+    )
     new, logged = result["policies"]["new"], result["policies"]["logged"]
     gains = {k: e["value"] - logged["estimates"][k]["value"] for k, e in new["estimates"].items() if e}
     return new["verdict"] == "better", gains
@@ -102,7 +116,10 @@ def power(pool, name, runs):
 
     _, gain, error, _ = trial(diluted(name, 0.5), range(1000, 1000 + runs // 2))
     opened, gain, error, best = trial(diluted(name, 0.5 * 5 * error / gain), range(runs))
-    print(f"{name}: {opened} of {runs} promote, at a gain of {gain:.4f}: {gain / error:.1f} errors of {best}", flush=True)
+    print(
+        f"{name}: {opened} of {runs} promote, at a gain of {gain:.4f}: {gain / error:.1f} errors of {best}",
+        flush=True,
+    )
 
 
 def main():
@@ -113,12 +130,17 @@ def main():
     args = parser.parse_args()
     bandits = ["equal_arms", "rare_noisy_action", "no_exploration"]
     with get_context("spawn").Pool(args.processes) as pool:
-        for case in {"null": [*bandits, "equal_mdp"], "nights": bandits, "power": ["bandit", "masked"]}[args.what]:
+        for case in {"null": [*bandits, "equal_mdp"], "nights": bandits, "power": ["bandit", "masked"]}[
+            args.what
+        ]:
             if args.what == "power":
                 power(pool, case, args.runs)
                 continue
             trial = promotes if args.what == "null" else ever_promotes
-            print(f"{case}: {sum(pool.starmap(trial, [(case, seed) for seed in range(args.runs)]))} of {args.runs} promote", flush=True)
+            print(
+                f"{case}: {sum(pool.starmap(trial, [(case, seed) for seed in range(args.runs)]))} of {args.runs} promote",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

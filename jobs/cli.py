@@ -25,6 +25,9 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=500.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+Registry = Annotated[
+    Path | None, typer.Option("--config", help="Look a model URI up where this config tracks.")
+]
 _BATCH = 4096
 
 
@@ -92,16 +95,47 @@ def demo(
     _show(produce, as_json)
 
 
+def _model_folder(model: str, config: Path | None, scratch: Path) -> Path:
+    if ":/" not in model:
+        return Path(model).absolute()
+    from pipeline.config import load_config
+    from pipeline.tracking import fetch_model, tracking_uri
+
+    return fetch_model(model, tracking_uri(load_config(config) if config else None), scratch)
+
+
+@app.command()
+def collect(
+    simulator: Annotated[str, typer.Argument(help="A Gymnasium id, such as CartPole-v1, or module:id.")],
+    output: Annotated[Path, typer.Argument(help="A folder. Other policies' and seeds' logs in it are kept.")],
+    model: Annotated[
+        str | None, typer.Option(help="A model's folder or MLflow URI. Default: uniform.")
+    ] = None,
+    episodes: Annotated[int, typer.Option(min=1)] = 100,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    workers: Annotated[int, typer.Option(min=0, help="0 runs in this process, and any more on Ray.")] = 0,
+    config: Registry = None,
+    as_json: AsJson = False,
+) -> None:
+    """Roll a policy out in a simulator, write logs, and print the settings that read them."""
+
+    def produce() -> dict[str, Any]:
+        from pipeline import driver
+
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = _model_folder(model, config, Path(scratch)) if model else None
+            return driver.collect(simulator, output, folder, episodes, seed, workers)
+
+    _show(produce, as_json)
+
+
 @app.command()
 def predict(
     model: Annotated[
         str, typer.Argument(help="A model's folder, or an MLflow URI such as models:/NAME@champion.")
     ],
     requests: Annotated[Path, typer.Argument(help="JSON lines, CSV or Parquet.")],
-    config: Annotated[
-        Path | None,
-        typer.Option(help="Look the URI up where this config tracks, not in MLFLOW_TRACKING_URI."),
-    ] = None,
+    config: Registry = None,
     seed: Annotated[int | None, typer.Option(help="Make the draws repeatable.", min=0)] = None,
 ) -> None:
     """Print a decision for each request, as JSON lines."""
@@ -109,12 +143,7 @@ def predict(
     from pipeline.export.serving import Decider, RequestError, policy_folder
 
     with _one_message(), tempfile.TemporaryDirectory() as scratch:
-        folder = Path(model)
-        if ":/" in model:
-            from pipeline.config import load_config
-            from pipeline.tracking import fetch_model, tracking_uri
-
-            folder = fetch_model(model, tracking_uri(load_config(config) if config else None), Path(scratch))
+        folder = _model_folder(model, config, Path(scratch))
         records = read_requests(requests)
         try:
             decider = Decider(policy_folder(folder), seed)

@@ -7,7 +7,8 @@ from typing import Any
 
 __version__ = "0.1.0"
 
-# MLflow reads this as it is imported, and otherwise reports usage to its makers.
+# MLflow and ONNX Runtime read these as they are imported, and otherwise report usage to their makers.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 
 

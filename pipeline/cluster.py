@@ -3,11 +3,9 @@
 import logging
 import os
 import shutil
-import signal
 import site
 import sys
 import tempfile
-import threading
 import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -26,7 +24,7 @@ from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from ray.train.torch.config import _TorchBackend
 
 from pipeline.errors import PipelineError, require
-from pipeline.processes import environment, no_survivors
+from pipeline.processes import environment, no_survivors, own_signals
 from pipeline.storage import remove
 
 Device = Literal["auto", "cpu", "cuda"]
@@ -42,7 +40,12 @@ class Cluster(ExitStack):
         self._home = str(Path.home())
 
     def train(self, work: Callable[[torch.device], None], device: Device) -> None:
-        """Run `work` on each worker, within one process group."""
+        """Run `work` on each worker, within one process group; or here, if there are none."""
+        if not self.workers:
+            require(
+                device != "cuda" or torch.cuda.is_available(), "train.device is cuda, but torch finds no GPU."
+            )
+            return work(torch.device("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu"))
         self._connect()
         available = ray.cluster_resources()
         gpus, cpus = int(available.get("GPU", 0)), int(available.get("CPU", 0))
@@ -55,7 +58,7 @@ class Cluster(ExitStack):
         )
         alone = len(ray.nodes()) == 1
         name, threads = uuid.uuid4().hex, max(1, cpus // self.workers) if alone else 1
-        with tempfile.TemporaryDirectory() as storage, _own_interrupts():
+        with tempfile.TemporaryDirectory() as storage, own_signals():
             trainer = TorchTrainer(
                 partial(_as_user, self._home, partial(_train, work, threads)),
                 torch_config=_OneMachine(store=f"{storage}/rendezvous") if alone else None,
@@ -70,6 +73,8 @@ class Cluster(ExitStack):
                 ) from None
 
     def map(self, work: Callable[[int], Any], items: Iterable[int]) -> list[Any]:
+        if not self.workers:
+            return list(map(work, items))
         self._connect()
         task = ray.remote(_call)
         try:
@@ -104,7 +109,7 @@ def embedded_ray(workers: int, logs: Path) -> Iterator[None]:
         try:
             with no_survivors("RAY"), settings, warnings.catch_warnings(action="ignore"):
                 try:
-                    with environment(HOME=scratch), _own_interrupts():
+                    with environment(HOME=scratch), own_signals():
                         ray.init(
                             address="local",
                             num_cpus=max(workers, int(ray._private.utils.get_num_cpus())),
@@ -122,20 +127,6 @@ def embedded_ray(workers: int, logs: Path) -> Iterator[None]:
             if (written := Path(scratch, "session_latest", "logs")).exists():
                 remove(logs)
                 shutil.copytree(written, logs)
-
-
-@contextmanager
-def _own_interrupts() -> Iterator[None]:
-    """Ray installs signal handlers, and leaves them there. Ray Train's answers Ctrl-C with exit status 0."""
-    main = threading.current_thread() is threading.main_thread()
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if main}
-    try:
-        yield
-    except SystemExit:
-        raise KeyboardInterrupt from None
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
 
 
 def _call(work: Callable[[], Any]) -> Any:

@@ -23,10 +23,13 @@ from pydantic import (
 
 from pipeline.algorithms import ALGORITHMS
 from pipeline.algorithms.base import Algorithm, Settings
-from pipeline.errors import InputError, require, suggestion
+from pipeline.errors import InputError, imported, require, suggestion
 from pipeline.schema import ActionKind, FeatureType
 
 RESERVED_NAMES = ("logged", "champion")
+NEEDS_PROPENSITIES = (
+    "corrects for the logging policy, so it needs true logs.propensity (or correction: none, which is biased)"
+)
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
@@ -74,7 +77,9 @@ class Logs(Section):
     episode: str | None = None
     order: str | None = None
     id: str | None = None
-    state: Names = Field(min_length=1)
+    state: Names
+    images: Names = []
+    frames: int = Field(3, ge=1, le=16)
     action: Names = Field(min_length=1)
     action_kind: ActionKind | None = None
     actions: list[str] | None = None
@@ -92,6 +97,15 @@ class Logs(Section):
     where: str | None = None
     max_rejected: float = Field(0.001, ge=0, le=1)
 
+    @property
+    def possible_kinds(self) -> tuple[ActionKind, ...]:
+        """As far as can be told without reading the logs."""
+        if self.action_kind:
+            return (self.action_kind,)
+        if self.action_bounds or len(self.action) > 1:
+            return ("continuous",)
+        return ("discrete",) if self.actions else ("discrete", "parametric", "continuous")
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         require(not self.episode or bool(self.order), "episode needs order: the column that orders its rows")
@@ -100,6 +114,7 @@ class Logs(Section):
             "say how episodes end: name a terminal or truncated column, or set last_row to terminal "
             "(nothing more can be earned) or truncated (recording stopped while the process went on)",
         )
+        require(bool(self.state or self.images), "state must name at least one column")
         require("reward" not in self.metrics, "a metric cannot be named 'reward'")
         return self
 
@@ -125,31 +140,49 @@ class Candidate(Section):
     gamma: float | None = Field(None, ge=0, le=1)
 
     @property
-    def implementation(self) -> type[Algorithm]:
-        known = list(ALGORITHMS)
+    def forms(self) -> tuple[type[Algorithm], ...]:
+        if ":" in self.algorithm:
+            own = imported(self.algorithm)
+            require(
+                isinstance(own, type) and issubclass(own, Algorithm),
+                f"{self.algorithm} is not a subclass of Algorithm",
+            )
+            return (own,)
         require(
-            self.algorithm in known,
-            f"unknown algorithm {self.algorithm!r}. {suggestion(self.algorithm, known)}",
+            self.algorithm in ALGORITHMS,
+            f"unknown algorithm {self.algorithm!r}. {suggestion(self.algorithm, ALGORITHMS)}",
         )
         return ALGORITHMS[self.algorithm]
 
     @property
     def settings(self) -> Settings:
-        declared, given = self.implementation.Settings, self.model_extra or {}
+        declared, given = self.forms[0].Settings, self.model_extra or {}
         _refuse_unknown(given, [*Candidate.model_fields, *(f.name for f in dataclasses.fields(declared))])
         return TypeAdapter(declared).validate_python(given)
 
-    def check_kind(self, kind: ActionKind) -> None:
-        fitting = [name for name, algorithm in ALGORITHMS.items() if kind in algorithm.kinds]
-        require(
-            kind in self.implementation.kinds,
-            f"candidate {self.name!r}: {self.algorithm} cannot learn {kind} actions. Use {', '.join(fitting)}.",
+    def implementation(self, kinds: Sequence[ActionKind]) -> type[Algorithm]:
+        """Its form for one of these kinds of action."""
+        for form in self.forms:
+            if set(form.kinds) & set(kinds):
+                return form
+        fitting = [
+            name for name, forms in ALGORITHMS.items() if any(kinds[0] in form.kinds for form in forms)
+        ]
+        raise InputError(
+            f"candidate {self.name!r}: {self.algorithm} cannot learn {' or '.join(kinds)} actions. Use {', '.join(fitting)}."
         )
 
     @model_validator(mode="after")
     def _valid_settings(self) -> Self:
         _ = self.settings
         return self
+
+
+class Online(Section):
+    simulator: str
+    rounds: int = Field(20, ge=2)
+    episodes: PositiveInt = 20
+    keep: PositiveInt | None = None
 
 
 class Train(Section):
@@ -161,6 +194,7 @@ class Train(Section):
     checkpoint_seconds: float = Field(60, ge=0)
     heldout_curves: bool = True
     candidates: list[Candidate] | None = None
+    online: Online | None = None
 
 
 class Policy(Section):
@@ -184,6 +218,8 @@ class Evaluate(Section):
     horizon: PositiveInt | Duration | None = Field(None, union_mode="left_to_right")
     segment: str | None = None
     policies: list[Policy] = []
+    simulator: str | None = None
+    rollouts: PositiveInt = 50
 
 
 class Guardrail(Section):
@@ -248,9 +284,20 @@ class Config(Section):
             require(
                 metric in known, f"guardrail {metric!r} is not in logs.metrics. {suggestion(metric, known)}"
             )
-        if kind := self.logs.action_kind or ("continuous" if self.logs.action_bounds else None):
-            for candidate in self.train.candidates or ():
-                candidate.check_kind(kind)
+        for candidate in self.train.candidates or ():
+            form, who = (
+                candidate.implementation(self.logs.possible_kinds),
+                f"candidate {candidate.name!r}: {candidate.algorithm}",
+            )
+            require(bool(self.logs.images) or not form.needs_pictures, f"{who} needs logs.images")
+            require(
+                bool(self.logs.propensity) or not candidate.settings.needs_propensities,
+                f"{who} {NEEDS_PROPENSITIES}",
+            )
+        require(
+            not (self.train.online and self.logs.metrics),
+            "train.online cannot be used with logs.metrics, which a simulator lacks",
+        )
         require(
             bool(self.logs.episode) or self.evaluate.horizon is None,
             "evaluate.horizon needs logs.episode: without it, every row is a whole episode",

@@ -7,17 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from filelock import FileLock, Timeout
 
 from pipeline.cluster import Cluster
 from pipeline.config import Config
 from pipeline.console import stage
 from pipeline.data.reader import Dataset
-from pipeline.errors import InputError, PipelineError, require
+from pipeline.errors import InputError, PipelineError
 from pipeline.evaluation.judge import judge
 from pipeline.evaluation.sample import LOGGED
 from pipeline.evaluation.verdict import Rules
@@ -38,13 +38,6 @@ CHAMPION = "champion"
 def run(config: Config, until: Stage = "promote") -> Result:
     seconds = dict.fromkeys(("preprocess", "train", "evaluate"), 0.0)
     data = dataset_folder(config)
-    require(
-        config.train.device != "cuda"
-        or until == "preprocess"
-        or torch.cuda.is_available()
-        or config.train.workers > 0,
-        "train.device is cuda, but torch finds no GPU.",
-    )
     with _lock(config), tempfile.TemporaryDirectory() as scratch:
         if until == "preprocess":
             return {"dataset": describe_dataset(_dataset(config, data, seconds)), "seconds": seconds}
@@ -56,6 +49,22 @@ def run(config: Config, until: Stage = "promote") -> Result:
             Cluster(config.train.workers, config.output / "logs" / "ray") as cluster,
         ):
             return night.go(tracked, cluster, until)
+
+
+def collect(
+    simulator: str, folder: Path, model: Path | None, episodes: int, seed: int, workers: int
+) -> Result:
+    from pipeline.rollouts import Rollouts
+
+    with Cluster(workers, folder / "_ray") as cluster, stage("collect", {}):
+        return dict(
+            _simulate().collect(Rollouts(simulator, model, episodes, seed), folder.absolute(), cluster.map)
+        )
+
+
+def _simulate() -> Any:
+    """RLlib takes seconds to import, so only runs with a simulator do."""
+    return import_module("pipeline.stages.simulate")
 
 
 def approve(config: Config, version: int) -> Result:
@@ -170,18 +179,17 @@ class _Night:
                     sent[job.name] = progress["step"]
                 show(job.name, progress["step"])
 
+        def fit(data: Dataset, some: list[Job]) -> None:
+            cluster.train(partial(train, config, data, some), config.train.device)
+
         if pending := [job for job in jobs if not job.policy.exists()]:
-            work = partial(train, config, dataset, pending)
             bars = {job.name: job.schedule.steps for job in jobs}
             with stage("train", self.seconds, bars) as show, _meanwhile(partial(forward_curves, show)):
-                if config.train.workers:
-                    cluster.train(work, config.train.device)
+                if config.train.online:
+                    for job in pending:
+                        _simulate().train_online(config, dataset, job, fit, cluster.map)
                 else:
-                    work(
-                        torch.device(
-                            "cuda" if config.train.device != "cpu" and torch.cuda.is_available() else "cpu"
-                        )
-                    )
+                    fit(dataset, pending)
         forward_curves()
         for job in jobs:
             if not job.model.exists():
@@ -224,9 +232,15 @@ class _Night:
             allow_fitted=config.promote.allow_fitted_propensities,
         )
         load = partial(load_sample, config, dataset, policies, share)
-        judged = judge(
-            load, list(policies), layout.outcomes, rules, cluster.map if config.train.workers else map
-        )
+        judged = judge(load, list(policies), layout.outcomes, rules, cluster.map)
+        if config.evaluate.simulator:
+            playable = {job.name: job.policy for job in jobs} | {
+                name: model.folder for name, model in earlier.items()
+            }
+            for name, folder in (
+                playable | {p.name: None for p in config.evaluate.policies if p.uniform}
+            ).items():
+                judged["policies"][name]["rollouts"] = _simulate().true_returns(config, folder, cluster.map)
         return {**judged, "rules": asdict(rules), "notes": notes, "champion": _named(champion)}
 
     def _promote(self, result: Result, winner: str, child: Run, beaten: Champion | None) -> Result:

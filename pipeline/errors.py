@@ -1,7 +1,9 @@
 """Failures that users can act on. They are shown as one message; anything else keeps its traceback."""
 
 import difflib
+import pkgutil
 from collections.abc import Iterable
+from typing import Any
 
 
 class PipelineError(Exception):
@@ -25,3 +27,13 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(name, names, n=1):
         return f"Did you mean {nearest[0]!r}?"
     return f"There are: {', '.join(map(repr, names[:20]))}{', ...' * (len(names) > 20)}."
+
+
+def imported(name: str) -> Any:
+    """What a setting names as "module:attribute"."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"cannot import {name!r}: {error}. Its module must be installed, or on PYTHONPATH."
+        ) from None

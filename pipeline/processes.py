@@ -31,7 +31,7 @@ def no_survivors(label: str) -> Iterator[None]:
         with environment(**{variable: mark}):
             yield
     finally:
-        with _uninterrupted():
+        with own_signals(signal.SIG_IGN):
             while survivors := [
                 process for process in psutil.process_iter() if _has(process, variable, mark)
             ]:
@@ -48,12 +48,16 @@ def _has(process: psutil.Process, variable: str, mark: str) -> bool:
 
 
 @contextmanager
-def _uninterrupted() -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+def own_signals(on_interrupt: signal.Handlers | None = None) -> Iterator[None]:
+    """Undo the signal handlers that Spark and Ray install. Ray Train's answers Ctrl-C with exit status 0."""
+    main = threading.current_thread() is threading.main_thread()
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if main}
+    for number in handlers if on_interrupt else ():
+        signal.signal(number, on_interrupt)
     try:
         yield
+    except SystemExit:
+        raise KeyboardInterrupt from None
     finally:
-        signal.signal(signal.SIGINT, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

@@ -45,6 +45,20 @@ class Feature:
     presence: bool = False  # Followed by a column that is 1 where the value is present.
 
 
+@dataclass(frozen=True)
+class Picture:
+    """A column of pictures."""
+
+    path: tuple[str | int, ...]
+    channels: int
+    height: int
+    width: int
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.channels, self.height, self.width
+
+
 @dataclass(frozen=True, kw_only=True)
 class Layout:
     """What the columns of `Rows` mean. It is stored with each dataset and each model."""
@@ -62,6 +76,22 @@ class Layout:
     action_is_text: bool = False  # Discrete: the logs spell actions as strings, not as numbers or booleans.
     action_is_index: bool = False  # Parametric: the logs give the chosen candidate's position.
     metrics: tuple[str, ...] = ()
+    pictures: tuple[Picture, ...] = ()  # All of one height and width.
+    frames: int = 1  # How many rows' pictures make an observation.
+
+    @property
+    def picture(self) -> tuple[int, int, int]:
+        """One row's shape, with every column's channels."""
+        return (
+            (sum(p.channels for p in self.pictures), *self.pictures[0].shape[1:])
+            if self.pictures
+            else (0, 0, 0)
+        )
+
+    @property
+    def pixels(self) -> tuple[int, int, int]:
+        """An observation's shape, with every frame's channels."""
+        return self.frames * self.picture[0], *self.picture[1:]
 
     @property
     def outcomes(self) -> tuple[str, ...]:
@@ -110,7 +140,8 @@ class Ending(IntEnum):
     NONE = 0
     TERMINAL = 1
     TRUNCATED = 2
-    RUNNING = 3  # No flag: treated as truncated, but later logs may extend it.
+    RUNNING = 3  # No flag: treated as truncated, but it is unfinished, and later logs may extend it.
+    PRESUMED_TRUNCATED = 4  # No flag, and `logs.last_row` says truncated.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,7 +157,12 @@ class Rows:
     outcome: Array  # [n, 1 + M]: the reward, then the metrics
     time: Array  # [n] float64: since the episode's first row
     ending: Array  # [n] Ending
+    picture: Array = field(default_factory=lambda: np.empty((0, 0, 0, 0), np.uint8))  # [n, C, H, W] bytes
     extra: dict[str, Array] = field(default_factory=dict)  # Other dataset columns, when asked for.
+
+    def __post_init__(self) -> None:
+        if not self.picture.shape[1]:
+            object.__setattr__(self, "picture", np.empty((len(self), 0, 0, 0), np.uint8))
 
     def __len__(self) -> int:
         return len(self.acted)
@@ -166,12 +202,22 @@ class Problem:
     scale: tuple[float, ...]  # Per outcome, the spread of logged returns. Batches are in these units.
     level: tuple[float, ...]  # Per outcome, the mean logged return, in units of `scale`.
     horizon: float  # About how many steps ahead a decision matters. Exactly 1 for a bandit.
+    episode_length: float = 1.0  # The mean, in transitions.
+    pixels: tuple[int, int, int] = (0, 0, 0)  # An observation's channels, height and width.
+    frames: int = 1
+    vector_width: int = 0  # The state's first columns. The rest are a thumbnail of the pixels.
+
+    @property
+    def step_scale(self) -> float:
+        """One step's share of the spread of returns, since variances add: a natural unit for advantages."""
+        return float(self.horizon**-0.5)
 
 
 class Observation(NamedTuple):
     state: Tensor  # [B, D], normalised
     allowed: Tensor  # [B, A] bool
     candidates: Tensor  # [B, A, G], normalised
+    pixels: Tensor  # [B, C, H, W] bytes; empty without pictures
 
 
 class Batch(NamedTuple):

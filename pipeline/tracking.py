@@ -63,17 +63,17 @@ def fetch_model(reference: str, uri: str, scratch: Path) -> Path:
         return Path(reference)
     scratch.mkdir(parents=True, exist_ok=True)
     try:
-        return Path(
-            mlflow.artifacts.download_artifacts(
-                reference, dst_path=str(scratch), tracking_uri=uri, registry_uri=uri
-            )
-        )
+        # MLflow resolves `models:/` by these, whatever it is passed.
+        with environment(MLFLOW_TRACKING_URI=uri, MLFLOW_REGISTRY_URI=uri):
+            return Path(mlflow.artifacts.download_artifacts(reference, dst_path=str(scratch)))
     except (MlflowException, OSError) as error:
         raise InputError(without_credentials(f"cannot load the model {reference}: {error}")) from None
 
 
 def save_pyfunc(policy: Path, folder: Path) -> None:
-    needs = [f"{name}=={version(name)}" for name in ("mlflow", "onnxruntime", "numpy", "pandas", "scipy")]
+    needs = [
+        f"{name}=={version(name)}" for name in ("mlflow", "onnxruntime", "numpy", "pandas", "scipy", "pillow")
+    ]
     with atomically(folder) as draft, warnings.catch_warnings(action="ignore"):
         code = str(_PACKAGE / "export" / "pyfunc.py")
         mlflow.pyfunc.save_model(

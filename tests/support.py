@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from benchmarks.problems import DATA
+from pipeline.core.trajectory import StepType, Trajectory
 from pipeline.evaluation.page import Page
 from pipeline.schema import Batch, Ending, Observation, Rows
 
@@ -54,11 +55,27 @@ def batch_of(size, choices=2, next_allowed=None, **fields):
     states, allowed = torch.eye(2 * size), torch.ones(size, choices, dtype=torch.bool)
     nothing, zeros = torch.zeros(size, choices, 0), torch.zeros(size)
     blank = dict.fromkeys(Batch._fields, zeros) | {
-        "now": Observation(states[:size], allowed, nothing),
-        "next": Observation(states[size:], allowed if next_allowed is None else torch.tensor(next_allowed).bool(), nothing),
+        "now": Observation(states[:size], allowed, nothing, nothing),
+        "next": Observation(
+            states[size:],
+            allowed if next_allowed is None else torch.tensor(next_allowed).bool(),
+            nothing,
+            nothing,
+        ),
         "action": zeros.long(),
     }
     return Batch(**blank | fields)
+
+
+def step_types(names):
+    return torch.tensor(np.vectorize(lambda name: int(StepType[name]))(names))
+
+
+def trajectory_of(given):
+    convert = {name: step_types if name.endswith("type") else floats for name in Trajectory._fields}
+    return Trajectory(
+        **{name: make(given[name]) if name in given else None for name, make in convert.items()}
+    )
 
 
 def page_of(episodes, **overrides):
@@ -91,4 +108,6 @@ def write_lines(path, records):
 
 
 def policyloop(*arguments, **options):
-    return subprocess.run([POLICYLOOP, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)
+    return subprocess.run(
+        [POLICYLOOP, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
+    )

@@ -18,14 +18,24 @@ def load(tmp_path):
 
 
 def test_paths_start_at_the_file_and_overrides_are_dotted(load, tmp_path):
-    config = load("train.steps=500", "train.candidates=[{name: a, algorithm: dqn}]", "train.candidates.0.learning_rate=1e-4")
+    config = load(
+        "train.steps=500",
+        "train.candidates=[{name: a, algorithm: dqn}]",
+        "train.candidates.0.learning_rate=1e-4",
+    )
     assert (config.output, config.logs.path) == (tmp_path / "runs" / "x", [str(tmp_path / "logs.csv")])
     assert (config.train.steps, config.train.candidates[0].settings.learning_rate) == (500, 1e-4)
 
 
 def test_names_that_yaml_would_convert_stay_text(load):
-    config = load("evaluate.policies=[{name: off, constant: no}, {name: b, constant: 007}, {name: c, constant: 0}]")
-    assert [(p.name, p.constant) for p in config.evaluate.policies] == [("off", "no"), ("b", "007"), ("c", "0")]
+    config = load(
+        "evaluate.policies=[{name: off, constant: no}, {name: b, constant: 007}, {name: c, constant: 0}]"
+    )
+    assert [(p.name, p.constant) for p in config.evaluate.policies] == [
+        ("off", "no"),
+        ("b", "007"),
+        ("c", "0"),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -52,7 +62,10 @@ def test_a_bad_setting_names_itself(load, override, message):
         load(override)
 
 
-@pytest.mark.parametrize(("text", "message"), [(MINIMAL + "name: y", "'name' is given twice"), ("a: [", "not valid YAML"), ("", "must hold settings")])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [(MINIMAL + "name: y", "'name' is given twice"), ("a: [", "not valid YAML"), ("", "must hold settings")],
+)
 def test_a_bad_file_is_refused(load, text, message):
     with pytest.raises(InputError, match=message):
         load(text=text)
@@ -63,6 +76,8 @@ def test_an_algorithm_that_cannot_fit_the_actions_is_refused_at_once(load):
         load("logs.action_kind=continuous", "train.candidates=[{name: a, algorithm: dqn}]")
 
 
-@pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("conf/*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parents[1].glob("conf/*.yaml")), ids=lambda path: path.name
+)
 def test_the_examples_load(path):
     assert load_config(path).output.parent.name == "runs"

@@ -29,8 +29,23 @@ def notifications(folder, *overrides, users=3000, seed=0):
     logs = folder / f"logs-{users}-{seed}.parquet"
     if not logs.exists():
         simulator.simulate(users, seed).to_parquet(logs)
-    base = [f"logs.path={logs}", f"output={folder}/out put", "train.workers=0", "train.steps=500", "promote.guardrails={}"]
-    return load_config(DEMO, [*base, "evaluate.policies=[]", "evaluate.segment=null", f"train.candidates=[{{name: q, algorithm: dqn, {SMALL}}}]", *overrides])
+    base = [
+        f"logs.path={logs}",
+        f"output={folder}/out put",
+        "train.workers=0",
+        "train.steps=500",
+        "promote.guardrails={}",
+    ]
+    return load_config(
+        DEMO,
+        [
+            *base,
+            "evaluate.policies=[]",
+            "evaluate.segment=null",
+            f"train.candidates=[{{name: q, algorithm: dqn, {SMALL}}}]",
+            *overrides,
+        ],
+    )
 
 
 def decide(policy, requests):
@@ -42,7 +57,12 @@ def test_nights_of_approval_promotion_and_repeats(tmp_path):
     config = notifications(tmp_path, careful, "promote.approval=manual")
     assert driver.run(config, "evaluate")["champion"] is None
     first = driver.run(config)
-    assert (first["outcome"], first["promoted"], first["champion"], first["attempt"]) == ("awaiting_approval", False, None, 1)
+    assert (first["outcome"], first["promoted"], first["champion"], first["attempt"]) == (
+        "awaiting_approval",
+        False,
+        None,
+        1,
+    )
     assert first["seconds"] == {"preprocess": 0, "train": 0, "evaluate": 0}
     with pytest.raises(InputError, match="version 1 is awaiting approval"):
         driver.approve(config, 2)
@@ -50,12 +70,26 @@ def test_nights_of_approval_promotion_and_repeats(tmp_path):
     assert driver.run(config)["outcome"] == "unchanged"
 
     waiting = driver.run(notifications(tmp_path, "promote.approval=manual"))
-    assert (waiting["challenger"]["version"], waiting["incumbent"]["name"], waiting["attempt"]) == (2, "champion", 1)
-    blocked = driver.run(notifications(tmp_path, "promote.guardrails={unsubscribed: {max: 0}}", "evaluate.holdout=0.3"))
-    assert (blocked["outcome"], blocked["champion"]["version"], blocked["attempt"]) == ("guardrail_failed", 1, 2)
+    assert (waiting["challenger"]["version"], waiting["incumbent"]["name"], waiting["attempt"]) == (
+        2,
+        "champion",
+        1,
+    )
+    blocked = driver.run(
+        notifications(tmp_path, "promote.guardrails={unsubscribed: {max: 0}}", "evaluate.holdout=0.3")
+    )
+    assert (blocked["outcome"], blocked["champion"]["version"], blocked["attempt"]) == (
+        "guardrail_failed",
+        1,
+        2,
+    )
     assert any("Only 20% of the episodes" in note for note in blocked["notes"])
     promoted = driver.run(notifications(tmp_path))
-    assert (promoted["outcome"], promoted["promoted"], promoted["champion"]["version"]) == ("promoted", True, 3)
+    assert (promoted["outcome"], promoted["promoted"], promoted["champion"]["version"]) == (
+        "promoted",
+        True,
+        3,
+    )
     with pytest.raises(InputError, match="the champion has changed"):
         driver.approve(config, 2)
 
@@ -66,15 +100,33 @@ def test_nights_of_approval_promotion_and_repeats(tmp_path):
     version = client.get_model_version_by_alias("notifications", "champion")
     close(float(version.tags["gain/low"]), policy["gain"]["low"])
     parent, child = client.get_run(promoted["run_id"]), client.get_run(version.run_id)
-    assert (parent.info.status, child.info.status, child.data.tags["verdict"]) == ("FINISHED", "FINISHED", "better")
+    assert (parent.info.status, child.info.status, child.data.tags["verdict"]) == (
+        "FINISHED",
+        "FINISHED",
+        "better",
+    )
     assert child.data.tags["mlflow.parentRunId"] == promoted["run_id"]
-    assert parent.inputs.dataset_inputs and parent.data.params["gamma"] == "0.99" and parent.data.tags["code_version"]
-    assert {"config.yaml", "report.html", "result.json"} <= {file.path for file in client.list_artifacts(parent.info.run_id)}
+    assert (
+        parent.inputs.dataset_inputs
+        and parent.data.params["gamma"] == "0.99"
+        and parent.data.tags["code_version"]
+    )
+    assert {"config.yaml", "report.html", "result.json"} <= {
+        file.path for file in client.list_artifacts(parent.info.run_id)
+    }
     for curve in ("loss/q", "heldout_loss/q"):
-        assert [point.step for point in client.get_metric_history(child.info.run_id, curve)] == list(range(20, 501, 20))
+        assert [point.step for point in client.get_metric_history(child.info.run_id, curve)] == list(
+            range(20, 501, 20)
+        )
 
     # The champion, judged as a named model, is exactly as good as itself.
-    again = driver.run(notifications(tmp_path, "train.candidates=[]", "evaluate.policies=[{name: same, model: 'models:/notifications/3'}]"))
+    again = driver.run(
+        notifications(
+            tmp_path,
+            "train.candidates=[]",
+            "evaluate.policies=[{name: same, model: 'models:/notifications/3'}]",
+        )
+    )
     close(again["policies"][0]["gain"]["value"], 0, atol=1e-4)
     assert (again["outcome"], again["champion"]["version"]) == ("no_gain", 3)
 
@@ -96,10 +148,14 @@ def test_a_run_that_is_cut_off_fails_in_mlflow_and_resumes_to_the_same_policy(tm
     (resumed,) = driver.run(config, "train")["policies"]
     assert {run.info.status for run in tracker.client.search_runs([tracker.experiment])} == {"FINISHED"}
 
-    soft = notifications(tmp_path, *settings, f"output={tmp_path}/other", "train.heldout_curves=false", users=500)
+    soft = notifications(
+        tmp_path, *settings, f"output={tmp_path}/other", "train.heldout_curves=false", users=500
+    )
     (whole,) = driver.run(soft, "train")["policies"]
     assert (resumed["resumed_from_step"], whole["resumed_from_step"]) == (120, 0)
-    found, wanted = (np.load(Path(policy["model"]).with_name("checkpoint.npz")) for policy in (resumed, whole))
+    found, wanted = (
+        np.load(Path(policy["model"]).with_name("checkpoint.npz")) for policy in (resumed, whole)
+    )
     assert all(np.array_equal(found[name], wanted[name]) for name in found if name != "header")
 
 
@@ -107,14 +163,31 @@ def test_a_run_that_is_cut_off_fails_in_mlflow_and_resumes_to_the_same_policy(tm
 def test_ray_workers_with_fewer_row_groups_than_workers(tmp_path):
     """Three workers share one file, through pools that are too small for it. Evaluation ignores their number."""
     policies = "evaluate.policies=[{name: uniform, uniform: true}, {name: push, constant: push}]"
-    spread = driver.run(notifications(tmp_path, "train.workers=3", "train.steps=300", "train.pool_mb=0.3", policies, users=1500), "evaluate")
+    spread = driver.run(
+        notifications(
+            tmp_path, "train.workers=3", "train.steps=300", "train.pool_mb=0.3", policies, users=1500
+        ),
+        "evaluate",
+    )
     model = spread["policies"][0]["model"]
     assert len(list(Path(spread["dataset"]["urls"][0].removeprefix("file://")).glob("train-*"))) == 1
-    assert simulator.true_value(served_policy(model), 0.99) > 1.2 * simulator.true_value(simulator.LOGGING_POLICY, 0.99)
+    assert simulator.true_value(served_policy(model), 0.99) > 1.2 * simulator.true_value(
+        simulator.LOGGING_POLICY, 0.99
+    )
 
-    alone = ("train.candidates=[]", "evaluate.max_rows=4000", f"evaluate.policies=[{{name: q, model: '{model}'}}]")
-    results = [driver.run(notifications(tmp_path, f"train.workers={workers}", *alone, users=1500)) for workers in (0, 2)]
-    assert results[0]["policies"] == results[1]["policies"]
+    alone = (
+        "train.candidates=[]",
+        "evaluate.max_rows=4000",
+        f"evaluate.policies=[{{name: q, model: '{model}'}}]",
+    )
+    results = [
+        driver.run(notifications(tmp_path, f"train.workers={workers}", *alone, users=1500))
+        for workers in (0, 2)
+    ]
+    one, two = (pd.json_normalize(result["policies"]).select_dtypes("number") for result in results)
+    pd.testing.assert_frame_equal(
+        one, two, rtol=1e-4, atol=1e-6
+    )  # The number of BLAS threads changes rounding.
     assert results[0]["policies"][0]["estimate"]
     assert 2000 < results[0]["heldout"]["transitions"] <= 4000
 
@@ -127,17 +200,48 @@ def test_parametric_actions_with_a_reward_model(tmp_path):
     random = np.random.default_rng(0)
 
     def row(count):
-        offer = [{"size": round(random.normal(), 3), "kind": str(random.choice(["a", "b"]))} for _ in range(count)]
+        offer = [
+            {"size": round(random.normal(), 3), "kind": str(random.choice(["a", "b"]))} for _ in range(count)
+        ]
         taste, taken = int(random.choice([-1, 1])), offer[random.integers(count)]
-        return {"taste": taste, "offer": offer, "item": taken, "p": 1 / count, "r": taste * taken["size"], "b": taken["kind"] == "b"}
+        return {
+            "taste": taste,
+            "offer": offer,
+            "item": taken,
+            "p": 1 / count,
+            "r": taste * taken["size"],
+            "b": taken["kind"] == "b",
+        }
 
     path = write_lines(tmp_path / "logs.jsonl", [row(int(random.integers(1, 4))) for _ in range(2000)])
-    logs = {"path": str(path), "state": "taste", "action": "item", "allowed": "offer", "reward": "r", "metrics": "b", "propensity": "p"}
-    train = {"workers": 0, "candidates": [{"name": "q", "algorithm": "dqn", "hidden": [32, 32], "learning_rate": 0.01, "reward_model": True, "exploration": 0.1}]}
+    logs = {
+        "path": str(path),
+        "state": "taste",
+        "action": "item",
+        "allowed": "offer",
+        "reward": "r",
+        "metrics": "b",
+        "propensity": "p",
+    }
+    train = {
+        "workers": 0,
+        "candidates": [
+            {
+                "name": "q",
+                "algorithm": "dqn",
+                "hidden": [32, 32],
+                "learning_rate": 0.01,
+                "reward_model": True,
+                "exploration": 0.1,
+            }
+        ],
+    }
     result = pipeline.run({"name": "items", "output": tmp_path / "out", "logs": logs, "train": train})
     assert result["outcome"] == "promoted"
     offer = [{"size": size, "kind": "b"} for size in (0, -1, 1, 0.2, 0.1)]  # More than any row had.
-    many, one = decide(result["policies"][0], [{"taste": -1, "offer": offer}, {"taste": 1, "offer": offer[:1]}])
+    many, one = decide(
+        result["policies"][0], [{"taste": -1, "offer": offer}, {"taste": 1, "offer": offer[:1]}]
+    )
     close(many["probabilities"], [0.02, 0.92, 0.02, 0.02, 0.02])
     close([many["predicted"]["reward"], many["predicted"]["b"]], [[0, 1, -1, -0.2, -0.1], [1] * 5], atol=0.15)
     assert (one["action"], one["propensity"]) == (offer[0], 1)
@@ -153,10 +257,29 @@ def test_parametric_actions_with_a_reward_model(tmp_path):
 def test_continuous_actions_keep_their_own_units(tmp_path):
     problem = problems.Steering()
     rows = problem.draw(3000, seed=0)
-    frame = pd.DataFrame({"e": rows.episode, "t": rows.time, "x": rows.state[:, 0], "r": rows.outcome[:, 0], "p": rows.propensity / 5})
+    frame = pd.DataFrame(
+        {
+            "e": rows.episode,
+            "t": rows.time,
+            "x": rows.state[:, 0],
+            "r": rows.outcome[:, 0],
+            "p": rows.propensity / 5,
+        }
+    )
     frame.assign(a=[{"dose": 5 + 5 * a} for a in rows.action[:, 0]]).to_parquet(tmp_path / "logs.parquet")
-    logs = {"episode": "e", "order": "t", "state": "x", "action": "a", "reward": "r", "propensity": "p", "last_row": "terminal"}
-    policies = [{"name": "uniform", "uniform": True}, {"name": "still", "constant": {"dose": 5}, "bandwidth": 0.4}]
+    logs = {
+        "episode": "e",
+        "order": "t",
+        "state": "x",
+        "action": "a",
+        "reward": "r",
+        "propensity": "p",
+        "last_row": "terminal",
+    }
+    policies = [
+        {"name": "uniform", "uniform": True},
+        {"name": "still", "constant": {"dose": 5}, "bandwidth": 0.4},
+    ]
     result = pipeline.run(
         {
             "name": "doses",
@@ -181,14 +304,34 @@ def test_continuous_actions_keep_their_own_units(tmp_path):
 def test_histories_that_never_end_and_policies_in_columns(tmp_path):
     random, shape = np.random.default_rng(0), (400, 23)
     action = random.choice(["on", "off"], shape).ravel()
-    frame = pd.DataFrame({"user": np.repeat(range(400), 23), "day": np.tile(pd.date_range("2025-01-01", periods=23).astype(str), 400), "a": action, "p": 0.5})
-    frame = frame.assign(s=random.normal(size=len(frame)), r=(action == "on") + random.normal(size=len(frame)))
-    frame.assign(whole='{"on": 0.75, "off": 0.25}', logged=np.where(action == "on", 0.75, 0.25)).to_csv(tmp_path / "logs.csv", index=False)
+    frame = pd.DataFrame(
+        {
+            "user": np.repeat(range(400), 23),
+            "day": np.tile(pd.date_range("2025-01-01", periods=23).astype(str), 400),
+            "a": action,
+            "p": 0.5,
+        }
+    )
+    frame = frame.assign(
+        s=random.normal(size=len(frame)), r=(action == "on") + random.normal(size=len(frame))
+    )
+    frame.assign(whole='{"on": 0.75, "off": 0.25}', logged=np.where(action == "on", 0.75, 0.25)).to_csv(
+        tmp_path / "logs.csv", index=False
+    )
     config = {
         "name": "endless",
         "output": tmp_path / "out",
         "gamma": 1,
-        "logs": {"path": str(tmp_path / "logs.csv"), "episode": "user", "order": "day", "state": "s", "action": "a", "reward": "r", "propensity": "p", "last_row": "truncated"},
+        "logs": {
+            "path": str(tmp_path / "logs.csv"),
+            "episode": "user",
+            "order": "day",
+            "state": "s",
+            "action": "a",
+            "reward": "r",
+            "propensity": "p",
+            "last_row": "truncated",
+        },
         "train": {"workers": 0, "candidates": []},
         "evaluate": {"policies": [{"name": "whole", "column": "whole"}, {"name": "one", "column": "logged"}]},
     }
@@ -196,7 +339,12 @@ def test_histories_that_never_end_and_policies_in_columns(tmp_path):
         pipeline.run(config)
     for horizon in (5, "5d"):
         result = pipeline.run(config, [f"evaluate.horizon={horizon}"])
-        assert result["heldout"] == {"transitions": 8000, "episodes": 1600, "users": 400, "truncated_share": 0}
+        assert result["heldout"] == {
+            "transitions": 8000,
+            "episodes": 1600,
+            "users": 400,
+            "truncated_share": 0,
+        }
         assert "window of 5" in result["unit"]
         for policy in result["policies"]:
             assert 3.3 < policy["estimate"]["low"] < 3.75 < policy["estimate"]["high"] < 4.2
@@ -204,10 +352,16 @@ def test_histories_that_never_end_and_policies_in_columns(tmp_path):
 
 @needs_data
 def test_open_bandit_gives_the_published_figures(tmp_path):
-    overrides = [f"logs.path={problems.DATA}/open_bandit/bts/men.csv.gz", f"output={tmp_path}", "train.workers=0"]
+    overrides = [
+        f"logs.path={problems.DATA}/open_bandit/bts/men.csv.gz",
+        f"output={tmp_path}",
+        "train.workers=0",
+    ]
     result = pipeline.run(Path(__file__).parents[1] / "conf" / "open_bandit.yaml", overrides)
     uniform = result["policies"][0]
-    close([uniform["estimates"][name]["value"] for name in ("ips", "snips")], [0.00300863, 0.00318942], atol=0)
+    close(
+        [uniform["estimates"][name]["value"] for name in ("ips", "snips")], [0.00300863, 0.00318942], atol=0
+    )
     close([result["logged"]["value"], uniform["effective_sample_size"]], [0.0069, 655.71])
     assert (result["dataset"]["rows"], result["propensities"]) == (10_000, "logged")
     assert json.loads(json.dumps(result, allow_nan=False))["outcome"] == "no_gain"

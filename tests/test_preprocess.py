@@ -30,7 +30,11 @@ MAPPING = {"episode": "e", "order": "t", "state": "s", "action": "a", "reward": 
 def build(tmp_path):
     def run(path, logs=None, base=MAPPING, **settings):
         path = write_lines(tmp_path / "logs.jsonl", path) if isinstance(path, list) else path
-        given = {"name": "test", "output": tmp_path / "out", "logs": {"path": str(path), **base, **(logs or {})}}
+        given = {
+            "name": "test",
+            "output": tmp_path / "out",
+            "logs": {"path": str(path), **base, **(logs or {})},
+        }
         config = load_config(given | settings)
         return preprocess(config, dataset_folder(config))
 
@@ -38,7 +42,12 @@ def build(tmp_path):
 
 
 def everything(dataset):
-    return Rows.join([dataset.read(part, ["episode", "sequence_number", "ordinal", "time_diff"]) for part in dataset.manifest.parts])
+    return Rows.join(
+        [
+            dataset.read(part, ["episode", "sequence_number", "ordinal", "time_diff"])
+            for part in dataset.manifest.parts
+        ]
+    )
 
 
 def step(e, t, **changes):
@@ -49,7 +58,17 @@ def test_format_order_files_and_resent_rows_do_not_change_the_dataset(build, tmp
     monkeypatch.setattr(episodes, "_PART_BYTES", 10_000)
     draw = random.Random(0)
     rows = [
-        step(f"{e:03d}", t * t, s={"n": draw.choice([None, draw.random() * 9]), "c": draw.choice(["NA", "é", "a,b"])}, a=a, ok=[a, "y"], r=draw.random(), m=draw.choice([None, 2]), p=0.5, done=t == e % 12 and e % 2 == 0)
+        step(
+            f"{e:03d}",
+            t * t,
+            s={"n": draw.choice([None, draw.random() * 9]), "c": draw.choice(["NA", "é", "a,b"])},
+            a=a,
+            ok=[a, "y"],
+            r=draw.random(),
+            m=draw.choice([None, 2]),
+            p=0.5,
+            done=t == e % 12 and e % 2 == 0,
+        )
         for e in range(40)
         for t in range(e % 12 + 1)
         for a in draw.choice("xyz")
@@ -62,31 +81,56 @@ def test_format_order_files_and_resent_rows_do_not_change_the_dataset(build, tmp
         pq.write_table(pa.Table.from_pylist(piece), folder / f"day={day}" / "part.parquet")
     sheet = pd.DataFrame(resent).assign(s=lambda f: f.s.map(json.dumps))
     (tmp_path / "csv").mkdir()
-    sheet[:50].to_csv(tmp_path / "csv" / "a.csv.gz", index=False, sep=";", decimal=",", encoding="utf-8-sig", lineterminator="\r\n")
-    sheet[50:].iloc[:, ::-1].rename(columns=str.upper).to_csv(tmp_path / "csv" / "b.csv", index=False, sep=";", decimal=",")
+    sheet[:50].to_csv(
+        tmp_path / "csv" / "a.csv.gz",
+        index=False,
+        sep=";",
+        decimal=",",
+        encoding="utf-8-sig",
+        lineterminator="\r\n",
+    )
+    sheet[50:].iloc[:, ::-1].rename(columns=str.upper).to_csv(
+        tmp_path / "csv" / "b.csv", index=False, sep=";", decimal=","
+    )
 
     clean, *others = (build(source, mapping) for source in (rows, folder, tmp_path / "csv"))
     found = everything(clean)
     by_key = {(row["e"], row["t"]): row for row in rows}
-    wanted = [by_key.pop(key) for key in zip(found.extra["episode"], found.extra["sequence_number"], strict=True)]
+    wanted = [
+        by_key.pop(key) for key in zip(found.extra["episode"], found.extra["sequence_number"], strict=True)
+    ]
     assert not by_key
     layout = clean.manifest.layout
     assert [layout.actions[index] for index in found.action] == [row["a"] for row in wanted]
     close(found.outcome, [[row["r"], row["m"] or 0] for row in wanted])
     close(found.allowed, [[name in row["ok"] for name in "xyz"] for row in wanted])
     close(found.extra["ordinal"], np.sqrt(found.time))
-    close(found.ending, [(row["t"] == (int(row["e"]) % 12) ** 2) * (Ending.TERMINAL if row["done"] else Ending.RUNNING) for row in wanted])
+    close(
+        found.ending,
+        [
+            (row["t"] == (int(row["e"]) % 12) ** 2) * (Ending.TERMINAL if row["done"] else Ending.RUNNING)
+            for row in wanted
+        ],
+    )
     close(found.extra["time_diff"], np.where(found.ending, 1, 2 * found.extra["ordinal"] + 1))
     # Serving reads the same records into the same numbers.
     close(found.state, _Reader([vars(field) for field in layout.state]).read(wanted))
-    assert [(feature.type, feature.presence) for feature in layout.state_features] == [("enum", False), ("continuous", True)]
+    assert [(feature.type, feature.presence) for feature in layout.state_features] == [
+        ("enum", False),
+        ("continuous", True),
+    ]
     assert len(clean.manifest.parts) > 3
-    assert all(pq.read_metadata(clean.folder / part.name).num_row_groups == 1 for part in clean.manifest.parts)
+    assert all(
+        pq.read_metadata(clean.folder / part.name).num_row_groups == 1 for part in clean.manifest.parts
+    )
     for other in others:
         assert other.manifest.counts == clean.manifest.counts | {"duplicate_rows": 7}
         assert other.manifest.layout.state_features == layout.state_features
         np.testing.assert_equal(vars(everything(other)), vars(found))
-    with pytest.warns(UserWarning, match="make_reader"), make_batch_reader(clean.url) as reader:  # It has a stored schema.
+    with (
+        pytest.warns(UserWarning, match="make_reader"),
+        make_batch_reader(clean.url) as reader,
+    ):  # It has a stored schema.
         assert sum(len(batch.reward) for batch in reader) == len(rows)
 
 
@@ -108,16 +152,32 @@ REFUSED = {
 
 
 def test_bad_episodes_are_set_aside_whole_with_their_reasons(build, tmp_path):
-    good = [step("good", 0, p=0.5, m=1, ok=["x"]), step("good", 1, a=None, r=None, ok=[], done=True), step("short", 0)]
+    good = [
+        step("good", 0, p=0.5, m=1, ok=["x"]),
+        step("good", 1, a=None, r=None, ok=[], done=True),
+        step("short", 0),
+    ]
     rows = good + [row | {"e": reason} for reason, bad in REFUSED.items() for row in bad]
-    mapping = {"allowed": "ok", "actions": ["x", "y"], "metrics": "m", "propensity": "p", "truncated": "cut", "reward_bonus": {"x": 0.5}}
+    mapping = {
+        "allowed": "ok",
+        "actions": ["x", "y"],
+        "metrics": "m",
+        "propensity": "p",
+        "truncated": "cut",
+        "reward_bonus": {"x": 0.5},
+    }
     with pytest.raises(InputError, match=r"13 of 15 episodes cannot be used.*allows 0.1%"):
         build(rows, mapping)
     assert not list((tmp_path / "out" / "datasets").iterdir())
 
     dataset = build(rows, mapping | {"max_rejected": 0.9})
     counts = dataset.manifest.counts
-    assert [counts[k] for k in ("rows", "transitions", "episodes_without_transition", "rejected_rows")] == [3, 1, 1, len(rows) - 3]
+    assert [counts[k] for k in ("rows", "transitions", "episodes_without_transition", "rejected_rows")] == [
+        3,
+        1,
+        1,
+        len(rows) - 3,
+    ]
     assert sorted(everything(dataset).outcome[:, 0]) == [0, 1.5, 1.5]
     (file,) = (tmp_path / "out" / "rejected" / dataset.folder.name).glob("*.json")
     aside = [json.loads(line) for line in file.read_text().splitlines()]
@@ -141,7 +201,9 @@ def test_odd_names_large_ids_maps_and_times(build, tmp_path):
             "e": [big + i // 2 for i in range(60)],
             "t": pd.to_datetime(["2025-01-01T12:00+02:00", "2025-01-01T10:30+00:00"] * 30, utc=True),
             name: [big + i % 2 for i in range(60)],
-            "sparse": pa.array([[(7, 1.5)] if i else [(8, 2.0)] for i in range(60)], pa.map_(pa.int32(), pa.float64())),
+            "sparse": pa.array(
+                [[(7, 1.5)] if i else [(8, 2.0)] for i in range(60)], pa.map_(pa.int32(), pa.float64())
+            ),
             "list": [[1.0, 2.0][: 1 + i % 2] for i in range(60)],
             "a": [1.0, 10.0, 2.0] * 20,
             "r": [0] * 60,
@@ -189,7 +251,12 @@ def test_bad_logs_name_the_cause(build, rows, logs, message):
 
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("a.jsonl", json.dumps(step(1, 0)) + '\n{"e": 2, "t"'), ("a.csv", "e,t,s,a,r,done\n1,0,1,x,1,true\n2,0,1"), ("a.parquet", "not parquet"), ("a.json.gz", "not gzip")],
+    [
+        ("a.jsonl", json.dumps(step(1, 0)) + '\n{"e": 2, "t"'),
+        ("a.csv", "e,t,s,a,r,done\n1,0,1,x,1,true\n2,0,1"),
+        ("a.parquet", "not parquet"),
+        ("a.json.gz", "not gzip"),
+    ],
 )
 def test_a_damaged_file_is_an_input_error(build, tmp_path, name, content):
     (tmp_path / name).write_text(content)
@@ -210,13 +277,23 @@ def test_transitions_match_reagents_timeline(tmp_path, name, count):
         theirs = {(row["mdp_id"], row["sequence_number"]): row for row in map(json.loads, file)}
     assert len(steps.row) == len(theirs) == dataset.manifest.counts["transitions"] == count
 
-    for row, following, reward, gap in zip(steps.row, steps.next_row, steps.outcome[:, 0], steps.time_diff, strict=True):
+    for row, following, reward, gap in zip(
+        steps.row, steps.next_row, steps.outcome[:, 0], steps.time_diff, strict=True
+    ):
         wanted = theirs.pop((rows.extra["episode"][row], rows.extra["sequence_number"][row]))
-        assert (reward, gap, rows.extra["ordinal"][row] + 1) == (wanted["reward"], wanted["time_diff"], wanted["sequence_number_ordinal"])
+        assert (reward, gap, rows.extra["ordinal"][row] + 1) == (
+            wanted["reward"],
+            wanted["time_diff"],
+            wanted["sequence_number_ordinal"],
+        )
         for at, prefix in ((row, ""), (following, "next_")):
-            assert list(rows.state[at]) == [np.float32(wanted[f"{prefix}state_features"][f.path[1]]) for f in layout.state]
+            assert list(rows.state[at]) == [
+                np.float32(wanted[f"{prefix}state_features"][f.path[1]]) for f in layout.state
+            ]
             if name == "pendulum":
                 assert {"3": rows.action[at, 0]} == wanted[f"{prefix}action"]
             else:
-                assert (layout.actions[rows.action[at]] if rows.acted[at] else None) == wanted.get(f"{prefix}action")
+                assert (layout.actions[rows.action[at]] if rows.acted[at] else None) == wanted.get(
+                    f"{prefix}action"
+                )
                 assert list(np.array(layout.actions)[rows.allowed[at]]) == wanted[f"possible_{prefix}actions"]

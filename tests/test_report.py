@@ -30,7 +30,14 @@ class Page(HTMLParser):
 def result(spark, tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
     rows = [
-        {f"f{MARKUP}": i % 7 or None, "g": f"s{MARKUP}", "a": ["b", f"a{MARKUP}"][i % 2], "r": i % 2 + i % 5, f"m{MARKUP}": i % 3, "p": 0.5}
+        {
+            f"f{MARKUP}": i % 7 or None,
+            "g": f"s{MARKUP}",
+            "a": ["b", f"a{MARKUP}"][i % 2],
+            "r": i % 2 + i % 5,
+            f"m{MARKUP}": i % 3,
+            "p": 0.5,
+        }
         for i in range(600)
     ]
     logs = {"state": "f*", "action": "a", "reward": "r", "propensity": "p", "metrics": f"m{MARKUP}"}
@@ -51,7 +58,17 @@ def test_the_report_is_self_contained_and_names_stay_text(result, capsys):
         page = Page(file.read())
     assert not page.tags & {"script", "img", "link", "src", "href"}
     assert all(f"{role}{MARKUP}" in page.text for role in "fsamc")
-    sections = ["Promoted", "Gain over", "Estimates by", "Guardrails", "Gain by g", "How the actions", "Support in", "Learning curves", "Data quality"]
+    sections = [
+        "Promoted",
+        "Gain over",
+        "Estimates by",
+        "Guardrails",
+        "Gain by g",
+        "How the actions",
+        "Support in",
+        "Learning curves",
+        "Data quality",
+    ]
     assert sorted(sections, key=page.text.index) == sections
     print_summary(result)
     assert f"c{MARKUP}" in capsys.readouterr().out
@@ -61,14 +78,23 @@ def test_the_report_is_self_contained_and_names_stay_text(result, capsys):
 def test_the_report_opens_in_chromium(result, tmp_path):
     quiet = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync dump-dom"
     flags = [f"--{flag}" for flag in quiet.split()] + ["--no-sandbox"] * (os.geteuid() == 0)
-    done = subprocess.run(["chromium", *flags, f"--user-data-dir={tmp_path}", f"file://{result['report']}"], capture_output=True, text=True, timeout=120)
+    done = subprocess.run(
+        ["chromium", *flags, f"--user-data-dir={tmp_path}", f"file://{result['report']}"],
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
     assert "<title>report: Promoted</title>" in done.stdout
     assert interval(result["policies"][0]["gain"], signed=True) in Page(done.stdout).text
 
 
 @pytest.mark.parametrize(
     ("estimate", "text"),
-    [((0.003189, 0.00171, 0.0049), "0.00319 (0.00171 to 0.00490)"), ((-1452.3, -1455.1, -1449.9), "-1,452.3 (-1,455.1 to -1,449.9)"), ((0, 0, 0), "0 (0 to 0)")],
+    [
+        ((0.003189, 0.00171, 0.0049), "0.00319 (0.00171 to 0.00490)"),
+        ((-1452.3, -1455.1, -1449.9), "-1,452.3 (-1,455.1 to -1,449.9)"),
+        ((0, 0, 0), "0 (0 to 0)"),
+    ],
 )
 def test_intervals_show_the_digits_that_differ(estimate, text):
     assert interval(dict(zip(("value", "low", "high"), estimate, strict=True))) == text

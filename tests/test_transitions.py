@@ -16,7 +16,9 @@ def check(given, expected):
         close(columns[name], values)
 
 
-@pytest.mark.parametrize("name", ["n_step_terminal_episode", "n_step_running_episode_with_metrics", "n_step_with_elapsed_time"])
+@pytest.mark.parametrize(
+    "name", ["n_step_terminal_episode", "n_step_running_episode_with_metrics", "n_step_with_elapsed_time"]
+)
 def test_n_step_reference_values(name):
     check(*case(name))
 
@@ -30,11 +32,19 @@ def test_each_way_of_ending():
 def test_discount_modes():
     given, expected = case("discount_modes")
     rows = one_episode(np.arange(5) * given["time_diff"], [0] * 5, "truncated")
-    for mode, options in {"constant": {}, "elapsed_time": {"time_unit": 1}, "multi_step": {"n_step": given["step"]}}.items():
+    for mode, options in {
+        "constant": {},
+        "elapsed_time": {"time_unit": 1},
+        "multi_step": {"n_step": given["step"]},
+    }.items():
         close(transitions(rows, Discounting(given["gamma"], **options)).discount[0], expected[mode])
 
 
-episodes = st.tuples(st.lists(st.integers(-3, 3), min_size=1, max_size=5), st.sampled_from(["terminal", "truncated", "running"]), st.booleans())
+episodes = st.tuples(
+    st.lists(st.integers(-3, 3), min_size=1, max_size=5),
+    st.sampled_from(["terminal", "truncated", "running"]),
+    st.booleans(),
+)
 
 
 @given(st.lists(episodes, min_size=1, max_size=4), st.integers(1, 6))
@@ -46,7 +56,9 @@ def test_transitions_follow_the_definition_and_never_cross_episodes(drawn, n):
         for t in range(length):
             k = min(n, length - t)
             ends = ending == "terminal" and t + k == length
-            expected.append((sum(0.5**j * rewards[t + j] for j in range(k)), 0 if ends else 0.5**k, t + k < len(rewards)))
+            expected.append(
+                (sum(0.5**j * rewards[t + j] for j in range(k)), 0 if ends else 0.5**k, t + k < len(rewards))
+            )
     rows = Rows.join(parts)
     found = transitions(rows, Discounting(0.5, n_step=n))
     assert list(zip(found.outcome[:, 0], found.discount, found.has_next_action, strict=True)) == expected
@@ -54,5 +66,7 @@ def test_transitions_follow_the_definition_and_never_cross_episodes(drawn, n):
 
 
 def test_returns_stop_at_the_end_of_a_truncated_episode():
-    returns = returns_to_go(np.array([[1.0], [2], [4]]), np.array([0.5, 0.5, 0]), np.array([False, True, True]))
+    returns = returns_to_go(
+        np.array([[1.0], [2], [4]]), np.array([0.5, 0.5, 0]), np.array([False, True, True])
+    )
     close(returns[:, 0], [2, 2, 4])

@@ -38,7 +38,10 @@ def test_intervals_hold_the_truth_and_are_not_idle():
             truth = calibration.setup(record["problem"])[2]
             assert record["half_width"] < abs(truth["greedy"] - truth["logged"]) / 3
             assert not record["fitted"]
-            assert record["by_mdr"] == (record["problem"] in ("masked", "cut_off")) or record["problem"] == "continuous"
+            assert (
+                record["by_mdr"] == (record["problem"] in ("masked", "cut_off"))
+                or record["problem"] == "continuous"
+            )
 
 
 @needs_data
@@ -114,10 +117,14 @@ def test_guardrails_go_by_the_bound(limits, status):
     assert decision["chosen"] == (None if status == "broken" else "new")
 
 
-@pytest.mark.parametrize(("episodes", "cause"), [(1, "Fewer than two episodes"), (2, "Only 2 episodes"), (12, "Only 12 episodes")])
+@pytest.mark.parametrize(
+    ("episodes", "cause"), [(1, "Fewer than two episodes"), (2, "Only 2 episodes"), (12, "Only 12 episodes")]
+)
 def test_a_tiny_held_out_set_cannot_tell(episodes, cause):
     problem = problems.masked()
-    report = judged(problems.sample_of(problem, episodes, 0, {"new": problem.policies()["half"]}))["policies"]["new"]
+    report = judged(problems.sample_of(problem, episodes, 0, {"new": problem.policies()["half"]}))[
+        "policies"
+    ]["new"]
     assert report["verdict"] == "cannot_tell"
     assert cause in report["reason"]
     assert report["estimate"] is None or report["estimate"]["low"] < report["estimate"]["high"]
@@ -125,7 +132,10 @@ def test_a_tiny_held_out_set_cannot_tell(episodes, cause):
 
 def test_an_empty_held_out_set_cannot_tell():
     result = judge(lambda: None, ["new"], ["reward"], Rules(candidates=["new"]))
-    assert (result["policies"]["new"]["verdict"], result["policies"]["new"]["estimate"]) == ("cannot_tell", None)
+    assert (result["policies"]["new"]["verdict"], result["policies"]["new"]["estimate"]) == (
+        "cannot_tell",
+        None,
+    )
     assert result["outcome"] == "no_gain"
 
 
@@ -133,7 +143,12 @@ def test_actions_that_the_logs_never_take():
     problem = replace(problems.bandit(actions=3), logging=np.tile([0.5, 0.5, 0], (400, 1)))
     policies = {"alien": np.tile([0, 0, 1.0], (400, 1)), "partly": np.tile([0.25, 0.25, 0.5], (400, 1))}
     alien, partly, _ = judged(problems.sample_of(problem, 1000, 0, policies))["policies"].values()
-    assert (alien["verdict"], alien["estimate"], alien["gain"], alien["estimates"]["ips"]) == ("cannot_tell", None, None, None)
+    assert (alien["verdict"], alien["estimate"], alien["gain"], alien["estimates"]["ips"]) == (
+        "cannot_tell",
+        None,
+        None,
+        None,
+    )
     assert "shares no action" in alien["reason"]
     assert partly["verdict"] == "cannot_tell"
     assert "About 50% of its decisions" in partly["reason"]
@@ -163,7 +178,9 @@ def test_propensities_that_cannot_be_right_are_replaced(spoil, note):
 
 def test_promotion_on_fitted_propensities_needs_the_setting():
     problem = problems.parametric()
-    sample = with_propensity(problems.sample_of(problem, 2000, 0, {"new": problem.policies()["half"]}), np.nan)
+    sample = with_propensity(
+        problems.sample_of(problem, 2000, 0, {"new": problem.policies()["half"]}), np.nan
+    )
     refused, allowed = judged(sample), judged(sample, allow_fitted=True)
     assert refused["winner"] is None
     assert "allow_fitted_propensities" in refused["reason"]
@@ -183,13 +200,20 @@ def test_a_policy_known_only_by_its_probability_of_the_logged_action():
 def test_fitted_q_says_when_it_has_not_converged(monkeypatch):
     problem = replace(problems.cut_off(), gamma=0.999)
     monkeypatch.setattr(fitted_q, "steps_for", lambda *args, **kwargs: 30)
-    report = judged(problems.sample_of(problem, 100, 0, {"new": problem.policies()["greedy"]}))["policies"]["new"]
+    report = judged(problems.sample_of(problem, 100, 0, {"new": problem.policies()["greedy"]}))["policies"][
+        "new"
+    ]
     assert not report["converged"]
     assert "not converged" in report["reason"]
 
 
 def test_windows_of_steps_keep_whole_and_terminated_ones():
-    rows = Rows.join([one_episode(range(n), list(range(1, n + 1)), ending) for n, ending in ((7, "running"), (2, "truncated"), (4, "terminal"))])
+    rows = Rows.join(
+        [
+            one_episode(range(n), list(range(1, n + 1)), ending)
+            for n, ending in ((7, "running"), (2, "truncated"), (4, "terminal"))
+        ]
+    )
     windows, _ = into_windows(rows, problems.layout_for(rows), 3)
     assert list(np.bincount(windows.episode, windows.outcome[:, 0])) == [6, 15, 6, 4]
     assert list(windows.extra["user"][windows.ending == Ending.TERMINAL]) == [0, 0, 2, 2]

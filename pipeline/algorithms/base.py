@@ -1,16 +1,25 @@
-"""What an algorithm declares, so that the one learner can train it."""
+"""What an algorithm declares, so that the one learner can train it. docs/algorithms.md has a worked example."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
+from pipeline.core.policies import choose
+from pipeline.core.returns import Correction
+from pipeline.core.trajectory import Trajectory
 from pipeline.errors import require
-from pipeline.schema import ActionKind, Batch, Observation
+from pipeline.schema import ActionKind, Batch, Observation, Problem
 
 CHOICES: tuple[ActionKind, ...] = ("discrete", "parametric")
-ANY_ACTION: tuple[ActionKind, ...] = (*CHOICES, "continuous")
+CONTINUOUS: tuple[ActionKind, ...] = ("continuous",)
+
+# A loss, or a dict that holds it under "loss" beside other numbers to log.
+Loss = Tensor | dict[str, Tensor]
+# A loss that needs totals over all workers yields them as a tensor, which is then averaged in place.
+SharedLoss = Generator[Tensor, None, Loss]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,43 +31,107 @@ class Settings:
     weight_decay: float = 0.0
     exploration: float = 0.05  # Share of the served policy that is uniform over the allowed actions.
     bandwidth: float = 0.1  # Continuous: the least served standard deviation, with bounds at -1 and 1.
-    n_step: int = 1
 
     def __post_init__(self) -> None:
         require(all(width > 0 for width in self.hidden), "hidden must list positive widths")
-        require(self.learning_rate > 0, "learning_rate must be positive")
-        require(self.weight_decay >= 0, "weight_decay must not be negative")
-        require(0 <= self.exploration <= 1, "exploration must be in [0, 1]")
-        require(self.bandwidth > 0, "bandwidth must be positive")
-        require(self.n_step >= 1, "n_step must be at least 1")
+        self.require_positive("learning_rate", "bandwidth")
+        self.require_between(0, torch.inf, "weight_decay")
+        self.require_between(0, 1, "exploration")
+
+    def require_positive(self, *names: str) -> None:
+        for name in names:
+            require(getattr(self, name) > 0, f"{name} must be positive")
+
+    def require_between(self, low: float, high: float, *names: str) -> None:
+        for name in names:
+            require(low <= getattr(self, name) <= high, f"{name} must be in [{low}, {high}]")
+
+    @property
+    def needs_propensities(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValueSettings(Settings):
+    """Of the algorithms that learn values by temporal differences."""
+
+    n_step: int = 1
+    target_rate: float = 0.05  # Share of the gap to its network that a target closes each step.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_positive("n_step", "target_rate")
+        self.require_between(0, 1, "target_rate")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradientSettings(Settings):
+    """Of the policy gradients, which assume that the policy itself made the episodes unless corrected."""
+
+    exploration: float = 0.0  # The policy is random already.
+    correction: Correction = "product"
+    max_ratio: float = 10.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_between(1, torch.inf, "max_ratio")
+
+    @property
+    def needs_propensities(self) -> bool:
+        return self.correction != "none"
+
+
+class Frames(NamedTuple):
+    """A batch of episodes or of windows. Its discounts hold gamma, and boundary frames pad its rows."""
+
+    trajectory: Trajectory
+    noise: Tensor  # Standard normal: [B, T, noise_width] for episodes, [B, noise_width] for windows.
+
+
+def always(step: int) -> bool:
+    return True
 
 
 class Phase(NamedTuple):
-    """One optimiser step. So that it can be captured, `loss` keeps shapes fixed and never reads a value."""
+    """An optimiser step. So that it can be captured, `loss` keeps shapes fixed and never reads a value."""
 
     name: str
-    loss: Callable[[Batch], Tensor]
+    loss: Callable[[Any], Loss | SharedLoss]
     trains: nn.Module
+    when: Callable[[int], bool] = always  # Of the global step.
+    pace: float = 1.0  # Multiplies the learning rate.
+    split: Callable[[Any], Iterable[Any]] | None = None  # Cuts a batch into pieces that each get a step.
 
 
 class Target(NamedTuple):
-    """After each step, `network` closes this share of its gap to `follows`."""
+    """`network` closes this share of its gap to `follows`: after the named phase, or else after the last."""
 
     network: nn.Module
     follows: nn.Module
     rate: float
+    when: Callable[[int], bool] = always
+    after: str | None = None
 
 
 class Algorithm(nn.Module):
-    """Subclasses are built as `cls(settings, problem)`."""
-
     Settings: ClassVar[type[Settings]] = Settings
-    kinds: ClassVar[tuple[ActionKind, ...]] = ANY_ACTION
+    kinds: ClassVar[tuple[ActionKind, ...]] = (*CHOICES, *CONTINUOUS)
+    # What its losses are given: a `Batch` of transitions, or `Frames`.
+    batches: ClassVar[Literal["transitions", "windows", "episodes", "finished episodes"]] = "transitions"
+    needs_pictures: ClassVar[bool] = False
 
-    settings: Any
     phases: tuple[Phase, ...]
     targets: tuple[Target, ...] = ()
-    noise_width: int = 0  # Standard normal draws per row, delivered as `Batch.noise`.
+    noise_width: int = 0  # Standard normal draws that come with each row of a batch.
+    window: int = 0  # Frames in a window.
+
+    def __init__(self, settings: Any, problem: Problem) -> None:
+        super().__init__()
+        self.settings, self.problem = settings, problem
+
+    def draws(self, batch: Batch | Frames) -> Tensor:
+        """A batch's noise as [draws, B, C], for continuous actions."""
+        return batch.noise.unflatten(1, (-1, self.problem.action_width)).transpose(0, 1)
 
     def policy(self, seen: Observation) -> Tensor:
         """Probabilities [B, A], or a Gaussian's mean and standard deviation [B, 2, C]. No exploration."""
@@ -67,3 +140,12 @@ class Algorithm(nn.Module):
     def predicted_outcomes(self, seen: Observation) -> Tensor | None:
         """[B, 1 + M, A] one-step reward and metrics, in the logs' units, to export beside the policy."""
         return None
+
+
+def exactly(action: Tensor) -> Tensor:
+    """A deterministic continuous policy. It is served with a spread of `Settings.bandwidth`."""
+    return torch.stack([action, torch.zeros_like(action)], 1)
+
+
+def likeliest(policy: Tensor, seen: Observation) -> Tensor:
+    return exactly(policy[:, 0]) if policy.dim() == 3 else choose(policy, seen.allowed)

@@ -9,8 +9,7 @@ from pipeline.schema import Batch, Observation, Problem
 
 class BC(Algorithm):
     def __init__(self, settings: Settings, problem: Problem) -> None:
-        super().__init__()
-        self.settings = settings
+        super().__init__(settings, problem)
         self.actor = Actor(problem, settings.hidden)
         self.phases = (Phase("actor", self.actor_loss, trains=self.actor),)
 

@@ -6,26 +6,23 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from pipeline.algorithms.base import CHOICES, Algorithm, Phase, Settings, Target
+from pipeline.algorithms.base import CHOICES, Algorithm, Phase, Target, ValueSettings
 from pipeline.core.networks import ActionValues, frozen_copy
 from pipeline.core.policies import choose
 from pipeline.core.targets import ErrorKind, greedy_value, td_loss
-from pipeline.errors import require
 from pipeline.schema import Batch, Observation, Problem
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQNSettings(Settings):
+class DQNSettings(ValueSettings):
     target: Literal["double", "max", "sarsa"] = "double"
-    target_rate: float = 0.05  # Share of the gap to `q` that `q_target` closes each step.
     loss: ErrorKind = "squared"
     temperature: float = 0.0  # Of a softmax over Q, in the reward's units. 0 is greedy.
     reward_model: bool = False  # Also predict each action's one-step reward and metrics.
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(0 < self.target_rate <= 1, "target_rate must be in (0, 1]")
-        require(self.temperature >= 0, "temperature must not be negative")
+        self.require_between(0, torch.inf, "temperature")
 
 
 class DQN(Algorithm):
@@ -33,8 +30,7 @@ class DQN(Algorithm):
     kinds = CHOICES
 
     def __init__(self, settings: DQNSettings, problem: Problem) -> None:
-        super().__init__()
-        self.settings, self.problem = settings, problem
+        super().__init__(settings, problem)
         self.q = ActionValues(problem, settings.hidden, start=problem.level[:1])
         self.q_target = frozen_copy(self.q)
         self.phases = (Phase("q", self.q_loss, trains=self.q),)

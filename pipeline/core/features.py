@@ -9,6 +9,7 @@ from pipeline.core.feature_fit import BOXCOX_FLOOR
 from pipeline.schema import Feature, Layout, Observation
 
 LIMIT = 11.513  # The logit of 1 - 1e-5.
+_THUMBNAIL = 8  # At most this many cells a side.
 ACTION_EDGE = 1 - 1e-6  # Scaled actions stay within what tanh can reach.
 
 
@@ -78,15 +79,15 @@ class Normalizer(nn.Module):
                 columns.append((feature.type, feature))
             if feature.presence:
                 columns.append(("presence", Feature(feature.source, "binary")))
-        # A network needs an input even when no feature could be fitted.
-        columns = columns or [("presence", Feature(0, "binary"))]
         kinds = sorted({kind for kind, _ in columns})
-        self.width = len(columns)
+        self.width = max(1, len(columns))
         self.groups = nn.ModuleList(_Columns(kind, [f for k, f in columns if k == kind]) for kind in kinds)
         grouped = torch.tensor([kinds.index(kind) for kind, _ in columns]).argsort(stable=True)
         self.register_buffer("order", grouped.argsort())
 
     def forward(self, raw: Tensor) -> Tensor:
+        if not self.groups:  # A network needs an input even when there is no feature.
+            return raw.new_zeros(*raw.shape[:-1], 1)
         return torch.cat([group(raw) for group in self.groups], -1).index_select(-1, self.order)
 
 
@@ -126,7 +127,19 @@ class Encoder(nn.Module):
         self.candidate = Normalizer(layout.action_features)
         self.action = ActionScaler(layout.low, layout.high)
         self.action_width = self.candidate.width if layout.kind == "parametric" else len(layout.low)
+        channels, height, width = layout.pixels
+        self.cell = (-(-height // _THUMBNAIL), -(-width // _THUMBNAIL)) if layout.pictures else None
+        self.state_width = self.state.width + (
+            channels * (height // self.cell[0]) * (width // self.cell[1]) if self.cell else 0
+        )
 
-    def forward(self, state: Tensor, allowed: Tensor, candidates: Tensor) -> Observation:
+    def forward(self, state: Tensor, allowed: Tensor, candidates: Tensor, pixels: Tensor) -> Observation:
         described = self.candidate(candidates) if self.kind == "parametric" else candidates
-        return Observation(self.state(state), allowed, described)
+        state = self.state(state)
+        if (
+            self.cell
+        ):  # With a thumbnail in the state, networks that have no convolutions see the pictures too.
+            state = torch.cat(
+                [state, nn.functional.avg_pool2d(pixels.float(), self.cell).flatten(1) / 64 - 1], 1
+            )
+        return Observation(state, allowed, described, pixels)

@@ -70,6 +70,23 @@ class ActionValues(nn.Module):
         values: Tensor = self.net(torch.cat([seen.state, action], -1))
         return values
 
+    def expected(self, seen: Observation, policy: Tensor, noise: Tensor) -> Tensor:  # [B]
+        """The first output under a policy: exactly, or over a continuous action drawn for each C columns of `noise`."""
+        if self.kind != "continuous":
+            return (self.forward(seen)[:, 0] * policy).sum(-1)
+        actions = Gaussian.of(policy.unsqueeze(1)).sample(noise.unflatten(1, (-1, policy.shape[-1])))
+        return self.of(seen.state, actions)[:, 0].mean(-1)
+
+
+class StateValue(nn.Module):
+    def __init__(self, problem: Problem, hidden: Sequence[int]) -> None:
+        super().__init__()
+        self.net, self.level = mlp(problem.state_width, hidden, 1), problem.level[0]
+
+    def forward(self, seen: Observation) -> Tensor:  # [B]
+        value: Tensor = self.net(seen.state).squeeze(-1)
+        return self.level + value
+
 
 class Actor(nn.Module):
     """A stochastic policy: a softmax over the allowed actions, or a Gaussian cut to the bounds."""
@@ -86,14 +103,21 @@ class Actor(nn.Module):
     def forward(self, seen: Observation) -> Tensor:
         """Probabilities [B, A], or a Gaussian's mean and standard deviation [B, 2, C]."""
         if not self.continuous:
-            return self._log_probabilities(seen).exp()
+            return self.log_probabilities(seen).exp()
         mean, spread = self.net(seen.state).chunk(2, -1)
         return torch.stack([mean.tanh(), (3.5 * (spread + 0.25).tanh() - 1.5).exp()], 1)  # log std in (-5, 2)
 
     def log_prob(self, seen: Observation, action: Tensor) -> Tensor:  # [B]
         if self.continuous:
             return Gaussian.of(self(seen)).log_prob(action)
-        return pick(self._log_probabilities(seen), action)
+        return pick(self.log_probabilities(seen), action)
 
-    def _log_probabilities(self, seen: Observation) -> Tensor:
+    def log_prob_and_entropy(self, seen: Observation, action: Tensor) -> tuple[Tensor, Tensor]:  # [B] each
+        if self.continuous:
+            gaussian = Gaussian.of(self(seen))
+            return gaussian.log_prob(action), gaussian.entropy()
+        every = self.log_probabilities(seen)
+        return pick(every, action), -(every.exp() * every.clamp(min=-100)).sum(-1)
+
+    def log_probabilities(self, seen: Observation) -> Tensor:
         return masked_log_softmax(self.net(seen).squeeze(1), seen.allowed)

@@ -51,6 +51,16 @@ class Gaussian(NamedTuple):
         within = -z * z / 2 - (math.sqrt(math.pi / 2) * self.std * (above - below)).log()
         return torch.where((action >= self.low) & (action <= self.high), within, -torch.inf).sum(-1)
 
+    def entropy(self) -> Tensor:  # [...]
+        below, above = self._edges()
+        mass, low, high = (
+            (above - below) / 2,
+            (self.low - self.mean) / self.std,
+            (self.high - self.mean) / self.std,
+        )
+        cut = (low * (-low * low / 2).exp() - high * (-high * high / 2).exp()) / math.sqrt(2 * math.pi)
+        return ((math.sqrt(2 * math.pi * math.e) * self.std * mass).log() + cut / (2 * mass)).sum(-1)
+
     def sample(self, noise: Tensor) -> Tensor:
         """The draw at the same quantile as the standard normal `noise`."""
         below, above = self._edges()

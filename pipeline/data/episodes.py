@@ -31,7 +31,11 @@ class Partitioning(NamedTuple):
     @classmethod
     def plan(cls, steps: Steps, rows: int, holdout: float) -> "Partitioning":
         layout = steps.layout
-        row_bytes = 128 + 4 * (len(layout.state) + layout.choices * len(layout.action_fields))
+        row_bytes = (
+            128
+            + math.prod(layout.picture)
+            + 4 * (len(layout.state) + layout.choices * len(layout.action_fields))
+        )
         parts = rows * (row_bytes + layout.choices * bool(layout.allowed_path)) / _PART_BYTES
         return cls(holdout, math.ceil(parts * holdout), math.ceil(parts * (1 - holdout)))
 
@@ -39,7 +43,7 @@ class Partitioning(NamedTuple):
 def to_episodes(steps: Steps, logs: Logs, parts: Partitioning, counter: Observation) -> DataFrame:
     """Rows of refused episodes have a `rejected` reason. `counter` counts rows and episodes."""
     draw = F.col("hash") / _DRAWS
-    part = F.floor(draw / parts.holdout * parts.heldout)
+    part = F.floor(draw * (parts.heldout / parts.holdout if parts.heldout else 0))
     if parts.training:
         later = parts.heldout + F.floor((draw - parts.holdout) / (1 - parts.holdout) * parts.training)
         part = F.when(draw < parts.holdout, part).otherwise(later)
@@ -61,7 +65,9 @@ def to_episodes(steps: Steps, logs: Logs, parts: Partitioning, counter: Observat
     )
 
     last, terminal = F.lead("episode").over(in_order).isNull(), F.col("terminal")
-    unflagged = Ending.TERMINAL if logs.last_row == "terminal" else Ending.RUNNING
+    unflagged = {"terminal": Ending.TERMINAL, "truncated": Ending.PRESUMED_TRUNCATED, None: Ending.RUNNING}[
+        logs.last_row
+    ]
     flagged = F.when(terminal, int(Ending.TERMINAL)).when(F.col("truncated"), int(Ending.TRUNCATED))
     ending = F.when(last, F.coalesce(flagged, F.lit(int(unflagged)))).otherwise(int(Ending.NONE))
     unit = 1e6 if steps.timed else 1.0

@@ -62,7 +62,9 @@ def read_logs(spark: SparkSession, logs: Logs) -> DataFrame:
         elif kind == "json":
             # Only a failure in reading, not one in inferring the schema, names the file and the line.
             schema = reader().json(literal(files), mode="DROPMALFORMED").schema
-            require(bool(schema.names), f"cannot read {files[0]}: no line of it is a JSON object with fields.")
+            require(
+                bool(schema.names), f"cannot read {files[0]}: no line of it is a JSON object with fields."
+            )
             frames.append(reader().schema(schema).json(literal(files)))
         else:
             # Spark reads cells by position, so files with different headers are read apart.

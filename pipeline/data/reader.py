@@ -1,8 +1,9 @@
 """A stored dataset, read part by part through Petastorm."""
 
+import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,18 @@ class Dataset:
     @classmethod
     def open(cls, folder: Path) -> "Dataset":
         return cls(folder, TypeAdapter(Manifest).validate_python(read_json(folder / MANIFEST)))
+
+    @staticmethod
+    def joined(datasets: Sequence["Dataset"], like: "Dataset") -> "Dataset":
+        """Their training parts, read under the layout of `like`, whose held-out parts it has too."""
+        parts = [
+            replace(part, name=os.path.relpath(dataset.folder / part.name, like.folder))
+            for dataset in datasets
+            for part in dataset.manifest.split(heldout=False)
+        ]
+        return Dataset(
+            like.folder, replace(like.manifest, parts=(*like.manifest.split(heldout=True), *parts))
+        )
 
     @property
     def url(self) -> str:
@@ -48,7 +61,7 @@ class Dataset:
         outcomes = ["reward", *map(metric_column, range(len(layout.metrics)))]
         names = ["state", "action", "acted", "propensity", "time_since_first", "ending", *outcomes, *extra]
         names += ["allowed"] * bool(layout.allowed_path) + ["candidates"] * (layout.kind == "parametric")
-        found = self.columns(part, names)
+        found = self.columns(part, names + ["picture"] * bool(layout.pictures))
         shape = (part.rows, layout.choices)
         described = len(layout.action_fields) if layout.kind == "parametric" else 0
         return Rows(
@@ -61,6 +74,9 @@ class Dataset:
             outcome=np.stack([found[name] for name in outcomes], 1),
             time=found["time_since_first"],
             ending=found["ending"],
+            picture=np.frombuffer(b"".join(found.get("picture", ())), np.uint8).reshape(
+                part.rows, *layout.picture
+            ),
             extra={name: found[name] for name in extra},
         )
 

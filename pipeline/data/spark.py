@@ -18,11 +18,12 @@ from pyspark.java_gateway import launch_gateway
 from pyspark.sql import SparkSession
 
 from pipeline.errors import InputError, require
-from pipeline.processes import environment, no_survivors
+from pipeline.processes import environment, no_survivors, own_signals
 
 _SQL_SETTINGS = {
     "spark.sql.session.timeZone": "UTC",
     "spark.sql.ansi.enabled": "true",
+    "spark.sql.execution.arrow.maxRecordsPerBatch": "256",  # Of pictures.
     "spark.sql.legacy.parquet.nanosAsLong": "true",
     "spark.sql.parquet.inferTimestampNTZ.enabled": "false",
     "spark.sql.sources.partitionColumnTypeInference.enabled": "false",  # It would turn 007 into 7.
@@ -40,6 +41,7 @@ def spark_session(log: Path) -> Iterator[SparkSession]:
     """Spark's complaints about the logs leave the block as `InputError`."""
     for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
         logging.getLogger(name).disabled = True  # They print each error again, with its stack.
+    logging.getLogger().addFilter(_not_about_an_interrupt)
     with _embedded(log) if SparkSession.getActiveSession() is None else _borrowed() as spark:
         try:
             yield spark
@@ -47,6 +49,10 @@ def spark_session(log: Path) -> Iterator[SparkSession]:
             if not re.search(_ABOUT_INPUT, str(error)):
                 raise
             raise InputError(f"cannot read the logs: {summary(error)}") from None
+
+
+def _not_about_an_interrupt(record: logging.LogRecord) -> bool:
+    return record.msg != "KeyboardInterrupt while sending command."  # Py4J logs this with a traceback.
 
 
 def summary(error: Exception) -> str:
@@ -102,7 +108,8 @@ def _embedded(log: Path) -> Iterator[SparkSession]:
             ) from None
         spark = None
         try:
-            spark = SparkSession(SparkContext(conf=conf, gateway=gateway))
+            with own_signals():
+                spark = SparkSession(SparkContext(conf=conf, gateway=gateway))
             yield spark
         finally:
             with suppress(Py4JError, OSError):  # Ctrl-C may have broken the connection.

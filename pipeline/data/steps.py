@@ -10,9 +10,10 @@ from pyspark.sql import types as T
 from pipeline.config import Config, Logs
 from pipeline.data.actions import Actions, encode_actions
 from pipeline.data.fields import declared_type, has_infinity, stored, survey
+from pipeline.data.pictures import decoded, survey_pictures
 from pipeline.data.values import NAN, Path, Table, Value, first_reason, padded, strings
 from pipeline.errors import InputError, require, suggestion
-from pipeline.schema import Field, Layout, metric_column, policy_column
+from pipeline.schema import Layout, metric_column, policy_column
 
 
 class Steps(NamedTuple):
@@ -29,13 +30,24 @@ def to_steps(frame: DataFrame, config: Config) -> Steps:
         if (name := getattr(logs, key))
     }
     metrics = [table.scalar(name, "logs.metrics") for name in logs.metrics]
-    state = survey(table, _state_paths(table, logs), config.features.types)
-    require(bool(state), "logs.state: these columns hold no values.")
+    shown = [table.find(name, "logs.images") for name in logs.images]
+    state = survey(
+        table, [path for path in _state_paths(table, logs) if path not in shown], config.features.types
+    )
+    pictures = survey_pictures(table, shown)
+    require(bool(state or pictures), "logs.state: these columns hold no values.")
     actions = encode_actions(table, logs, config.features.types)
     allowed_path = (
         table.find(logs.allowed, "logs.allowed") if logs.allowed and "allowed" in actions.columns else ()
     )
-    layout = Layout(state=state, metrics=tuple(logs.metrics), allowed_path=allowed_path, **actions.layout)
+    layout = Layout(
+        state=state,
+        pictures=pictures,
+        frames=logs.frames if pictures and logs.episode else 1,
+        metrics=tuple(logs.metrics),
+        allowed_path=allowed_path,
+        **actions.layout,
+    )
     for key in config.features.types:
         fields = (*layout.state, *layout.action_fields)
         known = any(declared_type(field, {key: "found"}) for field in fields)
@@ -44,7 +56,8 @@ def to_steps(frame: DataFrame, config: Config) -> Steps:
         )
 
     content = {
-        "state": F.array(*(stored(table.at(field.path), field) for field in state)),
+        "state": F.array(*(stored(table.at(field.path), field) for field in state)).cast("array<float>"),
+        **({"decoded": decoded(table, pictures)} if pictures else {}),
         **actions.columns,
         "reward": _number(named["reward"], missing=NAN),
         **{metric_column(i): _number(value, missing=0.0) for i, value in enumerate(metrics)},
@@ -55,7 +68,9 @@ def to_steps(frame: DataFrame, config: Config) -> Steps:
     identity = named.get("episode") or named.get("id")
     order, timed = _order(frame, named["order"]) if logs.episode else (F.lit(0).cast("long"), False)
     steps = frame.select(
-        (identity.text() if identity else _content_key(table, logs, state, named["reward"])).alias("episode"),
+        (identity.text() if identity else _content_key(table, logs, layout, named["reward"])).alias(
+            "episode"
+        ),
         order.alias("sequence_number"),
         *(expression.alias(name) for name, expression in content.items()),
     ).withColumn("fingerprint", F.xxhash64(*content))
@@ -69,6 +84,9 @@ def to_steps(frame: DataFrame, config: Config) -> Steps:
         bonuses = F.lit([logs.reward_bonus.get(name, 0.0) for name in layout.actions])
         reward += F.when(F.col("acted"), F.get(bonuses, "action")).otherwise(0.0)
     steps = steps.withColumn("reason", first_reason(_checks(logs, layout, actions)))
+    if pictures:
+        found = {"picture": F.col("decoded.bytes"), "reason": F.coalesce("reason", "decoded.problem")}
+        steps = steps.withColumns(found).drop("decoded")
     return Steps(
         steps.withColumns({"episode": episode, "reward": reward, "logged_reward": F.col("reward")}),
         layout,
@@ -157,12 +175,19 @@ def _order(frame: DataFrame, value: Value) -> tuple[Column, bool]:
     return F.unix_micros(value.column.try_cast("timestamp")), True
 
 
-def _content_key(table: Table, logs: Logs, state: tuple[Field, ...], reward: Value) -> Column:
+def _content_key(table: Table, logs: Logs, layout: Layout, reward: Value) -> Column:
     """Stands in for an id. It uses no stored code, so that a row stays in its split as the logs grow."""
-    values = [(table.at(field.path), field.levels) for field in state]
+    values = [(table.at(field.path), field.levels) for field in layout.state]
     features = [value.number().cast("float") if levels is None else value.text() for value, levels in values]
     actions = [table.at(table.find(name, "logs.action")).text() for name in logs.action]
-    return F.hex(F.xxhash64(*features, *actions, reward.number()))
+    return F.hex(
+        F.xxhash64(
+            *features,
+            *(table.at(picture.path).column for picture in layout.pictures),
+            *actions,
+            reward.number(),
+        )
+    )
 
 
 def _for_evaluation(table: Table, config: Config, layout: Layout, actions: Actions) -> dict[str, Column]:
@@ -190,4 +215,6 @@ def _for_evaluation(table: Table, config: Config, layout: Layout, actions: Actio
 def _by_name(shares: Column, offered: Column, names: tuple[str, ...]) -> Column:
     """From the order of a row's allowed actions to the order of `names`."""
     listed = F.coalesce(offered, strings(names))
-    return F.transform(strings(names), lambda name: F.get(shares, F.array_position(listed, name).cast("int") - 1))
+    return F.transform(
+        strings(names), lambda name: F.get(shares, F.array_position(listed, name).cast("int") - 1)
+    )

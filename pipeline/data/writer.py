@@ -24,6 +24,7 @@ _COLUMNS = [
     "time_diff",
     "draw",
     "state",
+    "picture",
     "action",
     "acted",
     "allowed",
@@ -37,6 +38,7 @@ _COLUMNS = [
 ]
 _NUMPY = {
     "string": np.str_,
+    "binary": np.bytes_,
     "boolean": np.bool_,
     "tinyint": np.int8,
     "int": np.int32,

@@ -42,8 +42,7 @@ class FittedQ(Algorithm):
     """
 
     def __init__(self, settings: Settings, problem: Problem, policies: Tensor, ratios: Tensor) -> None:
-        super().__init__()
-        self.settings, self.problem = settings, problem
+        super().__init__(settings, problem)
         self.policies = policies  # [n, P, ...] for each row of the pool
         self.ratios = ratios.clamp(max=_LARGEST_RATIO)  # [n, R]
         self.level = torch.tensor(problem.level)
@@ -121,7 +120,7 @@ def fit_q(
     for attempt in range(
         _ROUNDS
     ):  # Each restarts the learning rate, whose decay alone would still any value.
-        start(model, sample, pool.restricted(training), steps, attempt).advance(steps)
+        start(model, sample, pool.view(use=training), steps, attempt).advance(steps)
         now = model.values(pool, starts).v.mean(0)
         if (settled := ((now - before).abs() < _TOLERANCE).all(-1)).all():
             break

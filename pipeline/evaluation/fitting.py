@@ -30,12 +30,12 @@ def start(algorithm: Algorithm, sample: Sample, pool: Pool, steps: int, attempt:
 def fit_by_validation(algorithm: Algorithm, sample: Sample, pool: Pool, training: Array) -> None:
     """For a regression: keep the weights that do best on the last sixth of `training`, which it never fits."""
     cut = max(1, len(training) * 5 // 6)
-    validation = pool.restricted(training[min(cut, len(training) - 1) :])
+    validation = pool.view(use=training[min(cut, len(training) - 1) :])
     steps = steps_for(cut, passes=20, at_least=min(400, cut / 4))
-    learner = start(algorithm, sample, pool.restricted(training[:cut]), steps)
+    learner = start(algorithm, sample, pool.view(use=training[:cut]), steps)
     least, best = np.inf, algorithm.state_dict()
     for until in np.linspace(0, steps, 11).astype(int):
         learner.advance(until)
-        if (loss := sum(learner.losses_on(validation, rows=8192).values())) < least:
+        if (loss := sum(learner.losses_on(validation, 8192).values())) < least:
             least, best = loss, deepcopy(algorithm.state_dict())
     algorithm.load_state_dict(best)

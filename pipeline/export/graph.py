@@ -13,17 +13,13 @@ from torch import Tensor, nn
 
 from pipeline.algorithms.base import Algorithm
 from pipeline.core.features import Encoder
+from pipeline.core.pixels import frame_stacks
 from pipeline.core.policies import uniform
 from pipeline.errors import PipelineError
 from pipeline.export import serving
-from pipeline.schema import Layout, Rows
+from pipeline.export.model import raw_inputs
+from pipeline.schema import Layout, Observation, Rows
 from pipeline.storage import atomically, write_json
-
-_INPUTS = {
-    "continuous": ["state"],
-    "discrete": ["state", "allowed"],
-    "parametric": ["state", "allowed", "candidates"],
-}
 
 
 class ServedPolicy(nn.Module):
@@ -32,16 +28,21 @@ class ServedPolicy(nn.Module):
     def __init__(self, algorithm: Algorithm, layout: Layout) -> None:
         super().__init__()
         self.algorithm, self.encoder, self.layout = algorithm, Encoder(layout), layout
-
-    def forward(
-        self, state: Tensor, allowed: Tensor | None = None, candidates: Tensor | None = None
-    ) -> tuple[Tensor, ...]:
-        nothing = state[:, :0]
-        seen = self.encoder(
-            state,
-            nothing.bool() if allowed is None else allowed,
-            nothing if candidates is None else candidates,
+        needed = (
+            layout.state or not layout.pictures,
+            layout.choices,
+            layout.kind == "parametric",
+            layout.pictures,
         )
+        self.inputs = [name for name, used in zip(Observation._fields, needed, strict=True) if used]
+
+    def forward(self, *given: Tensor) -> tuple[Tensor, ...]:
+        """Takes `inputs`, in their order."""
+        raw, nothing = (
+            dict(zip(self.inputs, given, strict=True)),
+            given[0].new_zeros(given[0].shape[0], 0).float(),
+        )
+        seen = self.encoder(*(raw.get(name, nothing) for name in Observation._fields))
         policy, settings = self.algorithm.policy(seen), self.algorithm.settings
         if self.layout.kind == "continuous":
             scaler = self.encoder.action
@@ -61,24 +62,24 @@ class ServedPolicy(nn.Module):
 
 def export(algorithm: Algorithm, layout: Layout, check_on: Rows, folder: Path, /, **description: Any) -> None:
     """Write the graph, what it needs to know, and the code that serves it."""
-    policy, names = ServedPolicy(algorithm.cpu(), layout).eval(), _INPUTS[layout.kind]
-    rows = check_on[np.resize(np.flatnonzero(check_on.acted), 64)]
-    raw = {name: np.ascontiguousarray(getattr(rows, name)) for name in names}
-    example, free = tuple(map(torch.from_numpy, raw.values())), torch.export.Dim.DYNAMIC
-    per_choice = {0: free, 1: free} if layout.kind == "parametric" else {0: free}
-    # A size of 1 would be fixed in the graph, so trace with at least two candidates.
-    traced = (
-        example if layout.kind != "parametric" else (example[0], *(torch.cat([t, t], 1) for t in example[1:]))
-    )
+    policy = ServedPolicy(algorithm.cpu(), layout).eval()
+    names, rows = policy.inputs, np.resize(np.flatnonzero(check_on.acted), 64)
+    raw = raw_inputs(check_on, rows, frame_stacks(check_on, layout.frames))
+    example, traced, shapes = [torch.from_numpy(raw[name]) for name in names], [], []
+    for name, tensor in zip(names, example, strict=True):
+        # A request may offer any number of candidates. A size of 1 would be fixed, so trace with more.
+        varies = layout.kind == "parametric" and name in ("allowed", "candidates")
+        traced.append(torch.cat([tensor, tensor], 1) if varies else tensor)
+        shapes.append(dict.fromkeys(range(1 + varies), torch.export.Dim.DYNAMIC))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with atomically(folder) as draft, warnings.catch_warnings(action="ignore"), torch.no_grad():
         draft.mkdir()
         torch.onnx.export(
             policy,
-            traced,
+            tuple(traced),
             draft / serving.GRAPH,
             input_names=names,
-            dynamic_shapes=[{0: free}, per_choice, per_choice][: len(names)],
+            dynamic_shapes=(tuple(shapes),),
             external_data=False,
             verbose=False,
         )

@@ -9,6 +9,7 @@ import torch
 from pydantic import TypeAdapter
 
 from pipeline.core.features import ActionScaler
+from pipeline.core.pixels import frame_stacks
 from pipeline.errors import InputError, require
 from pipeline.export.serving import DESCRIPTION, Decider, RequestError, policy_folder, text
 from pipeline.schema import UNSEEN, Array, Field, Layout, Rows
@@ -30,10 +31,11 @@ class Model:
         require(
             own.kind == layout.kind, f"{name} takes {own.kind} actions, but the logs have {layout.kind} ones."
         )
+        require(own.pictures in ((), layout.pictures), f"{name} takes other pictures than the logs have.")
         same = [f.path for f in own.action_fields] == [f.path for f in layout.action_fields]
         require(same or own.kind != "continuous", f"{name} has other action dimensions than the logs.")
         require(
-            len(self.absent_features(layout)) < len(own.state),
+            len(self.absent_features(layout)) < max(1, len(own.state)),
             f"the logs have none of the features of {name}.",
         )
 
@@ -43,26 +45,39 @@ class Model:
 
     def policy(self, rows: Rows, layout: Layout) -> Array:
         """What it would serve in each row, in `layout`'s terms (see `core.policies`)."""
-        decider, size = Decider(self.folder, threads=1), rows_at_once(layout.choices)
-        blocks = [self._policy(decider, rows[at : at + size], layout) for at in range(0, len(rows), size)]
-        return np.concatenate(blocks)
+        decider, stacks = Decider(self.folder, threads=1), frame_stacks(rows, self.layout.frames)
+        blocks = np.array_split(np.arange(len(rows)), -(-len(rows) // rows_at_once(layout)))
+        return np.concatenate(
+            [self._policy(decider, raw_inputs(rows, block, stacks), layout) for block in blocks]
+        )
 
-    def _policy(self, decider: Decider, rows: Rows, layout: Layout) -> Array:
-        own = self.layout
-        state = _translate(rows.state, layout.state, own.state)
+    def _policy(self, decider: Decider, raw: dict[str, Array], layout: Layout) -> Array:
+        own, offered = self.layout, raw["allowed"]
+        raw["state"] = _translate(raw["state"], layout.state, own.state)
         if own.kind == "continuous":
-            return in_scaled_units(decider.run(state=state)[0], layout)
+            return in_scaled_units(decider.run(**raw)[0], layout)
         if own.kind == "parametric":
-            candidates = _translate(rows.candidates, layout.action_fields, own.action_fields)
-            return decider.run(
-                state=state, allowed=np.ascontiguousarray(rows.allowed), candidates=candidates
-            )[0]
+            raw["candidates"] = _translate(raw["candidates"], layout.action_fields, own.action_fields)
+            return decider.run(**raw)[0]
         # An action that the logs no longer have is not allowed, and one that is new is never chosen.
         _, theirs, ours = np.intersect1d(layout.actions, own.actions, return_indices=True)
-        allowed, policy = np.zeros((len(rows), own.choices), bool), np.zeros(rows.allowed.shape, np.float32)
-        allowed[:, ours] = rows.allowed[:, theirs]
-        policy[:, theirs] = decider.run(state=state, allowed=allowed)[0][:, ours]
+        allowed, policy = np.zeros((len(offered), own.choices), bool), np.zeros(offered.shape, np.float32)
+        allowed[:, ours] = offered[:, theirs]
+        policy[:, theirs] = decider.run(**raw | {"allowed": allowed})[0][:, ours]
         return policy * allowed.any(1, keepdims=True)
+
+
+def raw_inputs(rows: Rows, index: Array, stacks: Array) -> dict[str, Array]:
+    """What a graph takes, for some of the rows. `stacks` is `frame_stacks` of them all."""
+    pictures = rows.picture[stacks[index]]
+    pixels = pictures.reshape(len(index), pictures.shape[1] * pictures.shape[2], *pictures.shape[3:])
+    return {
+        "pixels": pixels,
+        **{
+            name: np.ascontiguousarray(getattr(rows, name)[index])
+            for name in ("state", "allowed", "candidates")
+        },
+    }
 
 
 def in_scaled_units(gaussian: Array, layout: Layout) -> Array:

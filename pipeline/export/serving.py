@@ -1,17 +1,23 @@
 """Requests to decisions. This file is copied into each model, so it imports nothing from the package."""
 
 import ast
+import base64
+import io
 import json
 import math
+import os
 from collections.abc import Mapping, Sequence
 from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 from numpy.typing import NDArray
+from PIL import Image
 from scipy.special import ndtr, ndtri
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It otherwise reports usage to its makers.
+import onnxruntime
 
 GRAPH, DESCRIPTION = "policy.onnx", "policy.json"
 Array = NDArray[Any]
@@ -56,29 +62,65 @@ class Decider:
     def decide(self, requests: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
         if not requests:
             return []
-        state = self._state.read(requests)
-        if np.isnan(state).all() and not any(_present(requests, column) for column in self._state.columns):
-            raise RequestError(
-                f"the requests have none of the state columns: {', '.join(self._state.columns[:20])}"
-            )
-        if self.layout["kind"] == "continuous":
-            decisions = self._draw_amounts(self.run(state=state)[0])
-        else:
-            decisions = self._draw_choices(requests, state)
+        inputs, columns = {"state": self._state.read(requests)}, self._state.columns
+        if (
+            columns
+            and np.isnan(inputs["state"]).all()
+            and not any(_present(requests, name) for name in columns)
+        ):
+            raise RequestError(f"the requests have none of the state columns: {', '.join(columns[:20])}")
+        if self.layout["pictures"]:
+            inputs["pixels"] = self._pixels(requests)
+        decisions = (
+            self._amounts(inputs) if self.layout["kind"] == "continuous" else self._choices(requests, inputs)
+        )
         return [{**decision, "model_version": self.description["version"]} for decision in decisions]
 
-    def _draw_choices(self, requests: Sequence[Mapping[str, Any]], state: Array) -> list[dict[str, Any]]:
+    def draw(self, policy: Array) -> tuple[Array, Array]:
+        """From the graph's first output, an action for each row, and its probability or density."""
+        if policy.ndim == 2:
+            edges = policy.cumsum(1, dtype=float)
+            picks = (edges <= self.random.random((len(edges), 1)) * edges[:, -1:]).sum(1)
+            return picks, policy[np.arange(len(picks)), picks] / edges[:, -1]
+        mean, std, low, high = policy.transpose(1, 0, 2)
+        below, above = ndtr((low - mean) / std), ndtr((high - mean) / std)
+        action = np.clip(mean + std * ndtri(self.random.uniform(below, above)), low, high)
+        density = np.exp(-(((action - mean) / std) ** 2) / 2) / (
+            math.sqrt(2 * math.pi) * std * (above - below)
+        )
+        return action, density.prod(1)
+
+    def _pixels(self, requests: Sequence[Mapping[str, Any]]) -> Array:
+        """A request gives one picture, or its latest ones, oldest first. The oldest stands in for any it lacks."""
+        frames = self.layout["frames"]
+        columns: list[Array] = []
+        for picture in self.layout["pictures"]:
+            shape, stacks = (picture["channels"], picture["height"], picture["width"]), []
+            for value in _follow(requests, picture["path"]):
+                try:
+                    latest = [read_picture(value, shape)]
+                except RequestError:
+                    if not isinstance(value, list | np.ndarray) or not len(value):
+                        raise
+                    latest = [read_picture(each, shape) for each in value[-frames:]]
+                stacks.append([latest[0]] * (frames - len(latest)) + latest)
+            columns.append(np.array(stacks))
+        return np.concatenate(columns, 2).reshape(len(requests), -1, *shape[1:])
+
+    def _choices(
+        self, requests: Sequence[Mapping[str, Any]], inputs: dict[str, Array]
+    ) -> list[dict[str, Any]]:
         path, parametric = self.layout["allowed_path"], self.layout["kind"] == "parametric"
-        offers: list[Any] = [_listed(offer) for offer in (_follow(requests, path) if path else [None] * len(requests))]
-        inputs = self._candidates(offers) if parametric else self._mask(offers)
+        offers: list[Any] = [
+            _listed(offer) for offer in (_follow(requests, path) if path else [None] * len(requests))
+        ]
+        inputs |= self._candidates(offers) if parametric else self._mask(offers)
         for row in np.flatnonzero(~inputs["allowed"].any(1)):
             raise RequestError(
                 f"a request allows no action that this model knows: it offers {offers[row]!r:.200}"
             )
-        policy, *predictions = self.run(state=state, **inputs)
-        shares = policy.astype(float) / policy.sum(1, keepdims=True, dtype=float)
-        edges = shares.cumsum(1)
-        picks = (edges <= self.random.random((len(edges), 1)) * edges[:, -1:]).sum(1).tolist()
+        policy, *predictions = self.run(**inputs)
+        shares, picks = policy / policy.cumsum(1, dtype=float)[:, -1:], self.draw(policy)[0].tolist()
 
         def by_action(values: list[float], offer: Any) -> list[float] | dict[str, float]:
             return (
@@ -118,20 +160,16 @@ class Decider:
         )
         return {"allowed": allowed, "candidates": candidates}
 
-    def _draw_amounts(self, policy: Array) -> list[dict[str, Any]]:
-        mean, std, low, high = policy.transpose(1, 0, 2)
-        below, above = ndtr((low - mean) / std), ndtr((high - mean) / std)
-        action = np.clip(mean + std * ndtri(self.random.uniform(below, above)), low, high)
-        density = np.exp(-(((action - mean) / std) ** 2) / 2) / (
-            math.sqrt(2 * math.pi) * std * (above - below)
-        )
+    def _amounts(self, inputs: dict[str, Array]) -> list[dict[str, Any]]:
+        policy = self.run(**inputs)[0]
+        (action, density), (mean, _, low, high) = self.draw(policy), policy.transpose(1, 0, 2)
         paths = [field["path"] for field in self.layout["action_fields"]]
         if len({path[0] for path in paths}) == 1:
             paths = [path[1:] for path in paths]
         return [
             {"action": _nested(paths, a), "propensity": p, "mean": _nested(paths, m)}
             for a, p, m in zip(
-                action.tolist(), density.prod(1).tolist(), np.clip(mean, low, high).tolist(), strict=True
+                action.tolist(), density.tolist(), np.clip(mean, low, high).tolist(), strict=True
             )
         ]
 
@@ -163,6 +201,44 @@ class _Reader:
                 f"the feature {'.'.join(map(str, self.paths[field]))!r} is infinite in a request"
             )
         return np.ascontiguousarray(matrix.T)
+
+
+def read_picture(value: Any, shape: tuple[int, ...] | None = None) -> Array:
+    """[C, H, W] bytes, from PNG or JPEG (as bytes or base64), or from nested arrays [H, W] or [H, W, C]."""
+    try:
+        if isinstance(value, str | bytes | bytearray):
+            data = base64.b64decode(value.rpartition(",")[2]) if isinstance(value, str) else value
+            image = Image.open(io.BytesIO(data), formats=["PNG", "JPEG"])
+            mode = {1: "L", 3: "RGB"}.get(shape[0]) if shape else None
+            pixels = np.asarray(image.convert(mode or Image.getmodebase(image.mode).replace("P", "RGB")))
+        else:
+            pixels = _stacked(value)
+    except (OSError, ValueError, TypeError, SyntaxError, Image.DecompressionBombError):
+        raise RequestError("a picture is missing or corrupt") from None
+    if (
+        pixels.ndim not in (2, 3)
+        or pixels.dtype.kind not in "iuf"
+        or not pixels.size
+        or (pixels != pixels.clip(0, 255).round()).any()
+    ):
+        raise RequestError("a picture is missing, or is not an array of whole numbers from 0 to 255")
+    pixels = np.atleast_3d(pixels).transpose(2, 0, 1).astype(np.uint8)
+    if shape and pixels.shape != shape:
+        found, wanted = (f"{w}x{h}x{c}" for c, h, w in (pixels.shape, shape))
+        raise RequestError(f"a picture is {found} (width, height, channels), but the others are {wanted}")
+    return pixels
+
+
+def png(pixels: Array) -> bytes:
+    """From [H, W] or [H, W, C] bytes."""
+    file = io.BytesIO()
+    Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).save(file, "PNG")
+    return file.getvalue()
+
+
+def _stacked(value: Any) -> Array:
+    nested = isinstance(value, np.ndarray) and value.dtype == object  # As Arrow gives nested lists.
+    return np.stack([_stacked(part) for part in value]) if nested else np.asarray(value)
 
 
 def text(value: Any) -> str | None:

@@ -1,5 +1,6 @@
 """One self-contained page, with no scripts. Jinja escapes every name that came from the user."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -112,7 +113,7 @@ def _action_mix(manifest: Manifest, result: Mapping[str, Any]) -> dict[str, Any]
 
 def _charts(name: str, points: Curves) -> Iterable[dict[str, Any]]:
     points = points[:: 1 + len(points) // 200]
-    for key in (key for key in points[0][1] if key.startswith("loss/")):
+    for key in (key for key in points[-1][1] if re.fullmatch("loss/[^/]+", key)):
         series = {
             kind: [(step, p[k]) for step, p in points if k in p]
             for kind, k in (("training", key), ("heldout", f"heldout_{key}"))

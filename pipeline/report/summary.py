@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import yaml
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
@@ -19,6 +20,11 @@ def print_summary(result: Mapping[str, Any]) -> None:
     def say(text: str, style: str = "") -> None:
         console.print(text, style=style, soft_wrap=True)
 
+    if "logs" in result:  # A comment and settings, so that it can start a config.
+        say(
+            f"# {result['episodes']:,} episodes, {result['steps']:,} steps, mean return {interval(result['return'])}"
+        )
+        say(yaml.safe_dump({"logs": result["logs"]}, sort_keys=False, default_flow_style=None).rstrip())
     if data := result.get("dataset"):
         say(
             f"{data['rows']:,} rows in {data['episodes']:,} episodes ({data['duplicate_rows']:,} duplicate and {data['rejected_rows']:,} rejected rows left out)"
@@ -44,6 +50,11 @@ def print_summary(result: Mapping[str, Any]) -> None:
 
 def _table(result: Mapping[str, Any]) -> Table:
     incumbent, truth = result["incumbent"], result.get("true_values", {})
+    truth = truth or {
+        p["name"]: p["rollouts"]["discounted"]["value"]
+        for p in (incumbent, *result["policies"])
+        if "rollouts" in p
+    }
     headers = [
         "policy",
         f"{result['unit']} ({result['confidence']:.0%} interval)",

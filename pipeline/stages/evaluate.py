@@ -60,14 +60,18 @@ def load_sample(
     rows = dataset.sample(heldout=True, max_rows=min(config.evaluate.max_rows, int(room)), extra=extra)
     if rows and share < manifest.holdout:
         rows = rows[rows.extra["draw"] < share]
-    if rows and horizon and rows.acted.any():
+    if not rows:
+        return None
+    # As columns, they follow their rows into windows. A policy sees the frames from before its window.
+    rows.extra.update(
+        {f"output {name}": _completed(policy(rows, layout), rows) for name, policy in policies.items()}
+    )
+    if horizon and rows.acted.any():
         length = seconds(horizon) if isinstance(horizon, str) else horizon
         until = _observed_until(rows, manifest.end_time) if isinstance(horizon, str) else None
         rows, layout = into_windows(rows, layout, length, until)
-    if not rows:
-        return None
-    outputs = {name: _completed(policy(rows, layout), rows) for name, policy in policies.items()}
-    return Sample(rows, layout, discounting(config, dataset), outputs, config.seed)
+    outputs = {name: rows.extra.pop(f"output {name}") for name in policies}
+    return Sample(rows, layout, discounting(config, dataset), outputs, config.seed) if rows else None
 
 
 def _observed_until(rows: Rows, end_of_logs: float) -> Array:

@@ -1,17 +1,19 @@
 """What to train: each candidate's settings, with every `auto` resolved from the data."""
 
+import inspect
 import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 
+from pipeline.algorithms import ALGORITHMS
 from pipeline.algorithms.base import Algorithm, Settings
-from pipeline.config import Candidate, Config, seconds
+from pipeline.config import NEEDS_PROPENSITIES, Candidate, Config, seconds
 from pipeline.core.transitions import Discounting, transitions
 from pipeline.data.reader import Dataset
 from pipeline.errors import require
-from pipeline.schema import ActionKind, Problem
+from pipeline.schema import ActionKind, Problem, Rows
 from pipeline.storage import key_of
 from pipeline.training.learner import Schedule
 from pipeline.training.pool import bytes_per_row, describe
@@ -26,10 +28,9 @@ class Job:
     schedule: Schedule
     problem: Problem
     folder: Path
-
-    @property
-    def policy(self) -> Path:
-        return self.folder / "policy"
+    policy: Path  # Where the export goes.
+    stop: int  # The steps to take on this dataset. Online, they are a part of the schedule.
+    start: int = 0
 
     @property
     def model(self) -> Path:
@@ -80,14 +81,17 @@ def plan(config: Config, dataset: Dataset) -> list[Job]:
 
     jobs = []
     for candidate in candidates:
-        candidate.check_kind(layout.kind)
+        implementation = candidate.implementation([layout.kind])
         require(
             all(candidate.name != p.name for p in config.evaluate.policies),
             f"evaluate.policies: {candidate.name!r} is a candidate's name.",
         )
         settings = candidate.settings
+        _check_data(candidate, implementation, dataset, sample)
         own = Discounting(
-            gamma if candidate.gamma is None else candidate.gamma, judged.time_unit, settings.n_step
+            gamma if candidate.gamma is None else candidate.gamma,
+            judged.time_unit,
+            getattr(settings, "n_step", 1),
         )
         problem = describe(layout, sample, own)
         batch_size = candidate.batch_size or (
@@ -96,6 +100,8 @@ def plan(config: Config, dataset: Dataset) -> list[Job]:
         steps = candidate.steps or (
             _steps(size, batch_size, problem) if train.steps == "auto" else train.steps
         )
+        if "episodes" in implementation.batches and not candidate.batch_size:
+            batch_size = int(np.clip(batch_size / problem.episode_length, 8, 256))
         per_worker = math.ceil(batch_size / max(1, train.workers))
         schedule = Schedule(steps=steps, batch_size=per_worker, discounting=own, seed=config.seed)
         made_from = (
@@ -105,19 +111,41 @@ def plan(config: Config, dataset: Dataset) -> list[Job]:
             asdict(schedule),
             max(1, train.workers),
             train.pool_mb,
+            train.online and train.online.model_dump(),
+            None if candidate.algorithm in ALGORITHMS else Path(inspect.getfile(implementation)).read_bytes(),
         )
+        folder = config.output / "candidates" / key_of(dataset.folder.name, made_from)
         jobs.append(
             Job(
                 name=candidate.name,
                 algorithm=candidate.algorithm,
-                implementation=candidate.implementation,
+                implementation=implementation,
                 settings=settings,
                 schedule=schedule,
                 problem=problem,
-                folder=config.output / "candidates" / key_of(dataset.folder.name, made_from),
+                folder=folder,
+                policy=folder / "policy",
+                stop=steps,
             )
         )
     return jobs
+
+
+def _check_data(
+    candidate: Candidate, implementation: type[Algorithm], dataset: Dataset, sample: Rows
+) -> None:
+    counts, who = dataset.manifest.counts, f"candidate {candidate.name!r}: {candidate.algorithm}"
+    require(
+        implementation.batches != "finished episodes" or counts["unfinished_episodes"] < counts["episodes"],
+        f"{who} learns from complete episodes, and none is flagged terminal or truncated. If they are complete, set logs.last_row.",
+    )
+    if candidate.settings.needs_propensities:
+        missing = counts["rows_without_propensity"]
+        require(not missing, f"{who} {NEEDS_PROPENSITIES}, and {missing:,} rows have none.")
+        require(
+            not (sample.propensity[sample.acted] == 1).all(),
+            f"{who} {NEEDS_PROPENSITIES}, and they are all 1.",
+        )
 
 
 def _batch_size(size: int) -> int:

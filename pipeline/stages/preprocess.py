@@ -64,6 +64,7 @@ def _write(spark: SparkSession, config: Config, folder: Path, set_aside: Path) -
         "rows",
         "transitions",
         "terminal_episodes",
+        "unfinished_episodes",
         "episodes_without_transition",
         "rows_without_propensity",
     ):
@@ -141,6 +142,7 @@ def _summarize(written: DataFrame, layout: Layout) -> list[Row]:
             F.count_if(ending != int(Ending.NONE)).alias("episodes"),
             F.count_if(transition).alias("transitions"),
             F.count_if(ending == int(Ending.TERMINAL)).alias("terminal_episodes"),
+            F.count_if(ending == int(Ending.RUNNING)).alias("unfinished_episodes"),
             F.count_if((F.col("ordinal") == 0) & ~transition).alias("episodes_without_transition"),
             F.count_if(acted & F.isnan("propensity")).alias("rows_without_propensity"),
             F.max("sequence_number").alias("end"),

@@ -49,15 +49,15 @@ def train(config: Config, dataset: Dataset, jobs: list[Job], device: torch.devic
     ]
 
     # Candidates with as many rotations go through the data together. So none depends on the others.
-    for count in sorted({shard.rotations(job.schedule.steps) for job in jobs}):
-        group = [each for each in trainees if shard.rotations(each.job.schedule.steps) == count]
+    for count in sorted({shard.rotations(job.stop - job.start) for job in jobs}):
+        group = [each for each in trainees if shard.rotations(each.job.stop - each.job.start) == count]
         pending = [
             r for r in range(count) if any(each.learner.step < each.end_of(r, count) for each in group)
         ]
         for rotation, (rows, use) in zip(pending, shard.stream(pending), strict=True):
             pool = Pool(rows, layout, jobs[0].problem, device, use)
             for trainee in group:
-                trainee.train(pool.scaled_for(trainee.job.problem), trainee.end_of(rotation, count))
+                trainee.train(pool.view(problem=trainee.job.problem), trainee.end_of(rotation, count))
             del pool
     if rank == 0:
         example = dataset.read(next(part for part in parts if part.transitions))
@@ -106,7 +106,7 @@ class Trainee:
             write_json(job.progress, self.progress)
 
     def end_of(self, rotation: int, rotations: int) -> int:
-        return self.job.schedule.steps * (rotation + 1) // rotations
+        return self.job.start + (self.job.stop - self.job.start) * (rotation + 1) // rotations
 
     def train(self, pool: Pool, until: int) -> None:
         learner, between = (
@@ -128,7 +128,7 @@ class Trainee:
     def _record(self, losses: dict[str, float], seconds: float, *, pausing: bool) -> None:
         point = {f"loss/{name}": loss for name, loss in losses.items()}
         if self.heldout:
-            heldout = self.learner.losses_on(self.heldout).items()
+            heldout = self.learner.losses_on(self.heldout, self.job.schedule.batch_size).items()
             point |= {f"heldout_loss/{name}": loss for name, loss in heldout if math.isfinite(loss)}
         self.progress["curves"].append((self.learner.step, point))
         self.progress["seconds"] += seconds

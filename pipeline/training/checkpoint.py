@@ -41,9 +41,9 @@ def restore(path: Path, learner: Learner) -> dict[str, Any] | None:
             case ["optimizer", phase, parameter, name]:
                 states[int(phase)][int(parameter)][name] = torch.from_numpy(values)
     learner.algorithm.load_state_dict(weights)
-    for optimizer, state in zip(learner.optimizers, states, strict=True):
+    for optimizer, state, rate in zip(learner.optimizers, states, learner.learning_rates, strict=True):
         optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
-        optimizer.param_groups[0]["lr"] = learner.learning_rate  # Loading replaced it with a copy.
+        optimizer.param_groups[0]["lr"] = rate  # Loading replaced it with a copy.
     learner.step = header["step"]
     notes: dict[str, Any] = header["notes"]
     return notes

@@ -4,13 +4,15 @@ A *program* is a generator that yields each tensor that the workers must average
 With one worker it yields nothing, and so is captured as a single graph.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 Program = Callable[[], Iterator[Tensor]]
+Result = TypeVar("Result")
 
 
 def average(tensor: Tensor) -> None:
@@ -21,6 +23,16 @@ def average(tensor: Tensor) -> None:
 def run_eagerly(program: Program) -> None:
     for tensor in program():
         average(tensor)
+
+
+def alone(program: Generator[Tensor, None, Result]) -> Result:
+    """Run it as the only worker, with nothing to average, and give what it returns."""
+    while True:
+        try:
+            next(program)
+        except StopIteration as end:
+            result: Result = end.value
+            return result
 
 
 def run_and_capture(program: Program) -> Callable[[], None]:

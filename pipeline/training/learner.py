@@ -1,21 +1,23 @@
 """The one learner: optimisers, gradient averaging, target updates and graph capture, for any algorithm."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from pipeline.algorithms.base import Algorithm, Settings
+from pipeline.algorithms.base import Algorithm, Phase, Settings
 from pipeline.core.transitions import Discounting
-from pipeline.errors import PipelineError
-from pipeline.schema import Batch, Problem
-from pipeline.training.graphs import average, run_and_capture, run_eagerly
+from pipeline.errors import PipelineError, require
+from pipeline.schema import Problem
+from pipeline.training.graphs import alone, average, run_and_capture, run_eagerly
 from pipeline.training.pool import Pool
+from pipeline.training.samplers import Sampler, sampler_for
 
 CHUNK = 10  # Steps that share one draw of indices, one learning rate and one CUDA graph.
 
@@ -23,7 +25,7 @@ CHUNK = 10  # Steps that share one draw of indices, one learning rate and one CU
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
     steps: int
-    batch_size: int  # Per worker.
+    batch_size: int  # Per worker: transitions, windows or episodes.
     discounting: Discounting
     seed: int = 0
 
@@ -47,106 +49,150 @@ class Learner:
         parallel: bool = False,
         capture: bool = True,
     ) -> None:
-        self.algorithm, self.schedule, self.parallel = algorithm.to(device).train(), schedule, parallel
-        self.capture = capture and device.type == "cuda"
-        self.step = 0
-        self.learning_rate = torch.tensor(algorithm.settings.learning_rate, device=device)
+        self.algorithm, self.schedule, self.device = algorithm.to(device).train(), schedule, device
+        self.parallel, self.capture, self.step = parallel, capture and device.type == "cuda", 0
+        self._paces = torch.tensor(
+            [phase.pace for phase in algorithm.phases], dtype=torch.float32, device=device
+        )
+        self.learning_rates = self._paces * algorithm.settings.learning_rate
+        options = {
+            "weight_decay": algorithm.settings.weight_decay,
+            "fused": True,
+            "capturable": device.type == "cuda",
+        }
         self.optimizers = [
-            torch.optim.AdamW(
-                phase.trains.parameters(),
-                self.learning_rate,
-                weight_decay=algorithm.settings.weight_decay,
-                fused=True,
-                capturable=device.type == "cuda",
-            )
-            for phase in algorithm.phases
+            torch.optim.AdamW(phase.trains.parameters(), rate, **options)
+            for phase, rate in zip(algorithm.phases, self.learning_rates, strict=True)
         ]
         self._following = [
-            (_floats(target.network), _floats(target.follows), target.rate) for target in algorithm.targets
+            (target, _floats(target.network), _floats(target.follows)) for target in algorithm.targets
         ]
-        self._random = torch.Generator(device)
-        self._index = torch.empty(CHUNK, schedule.batch_size, dtype=torch.long, device=device)
-        self._noise = torch.empty(CHUNK, schedule.batch_size, algorithm.noise_width, device=device)
-        self._loss_sums, self._summed = torch.zeros(len(algorithm.phases), device=device), 0
-        self._replay: Callable[[], None] | None = None
-        self._pool: Pool | None = None
+        self._timings = [phase.when for phase in algorithm.phases] + [
+            target.when for target in algorithm.targets
+        ]
+        self._random, self._one = torch.Generator(device), torch.ones((), device=device)
+        self._sums: dict[
+            str, tuple[list[str], Tensor]
+        ] = {}  # By phase: its terms, and their sums then their count.
+        self.use(None)
 
     def use(self, pool: Pool | None) -> None:
-        self._pool, self._replay = pool, None  # A graph holds the addresses of the pool that it captured.
+        self._sampler: Sampler | None = None
+        self._replays: dict[tuple[bool, ...], Callable[[], None]] = {}  # A graph holds its pool's addresses.
+        if pool is not None:
+            self._sampler = sampler_for(self.algorithm, pool, self.schedule.discounting)
+            require(
+                self._sampler.size > 0,
+                "a worker's share of the logs holds no finished episode to learn from.",
+            )
+            self._index = torch.empty(CHUNK, self.schedule.batch_size, dtype=torch.long, device=self.device)
+            self._noise = self._noise_for(self._index, self._sampler)
 
     def advance(self, until: int) -> None:
         """Train to step `until`, or to the end of its chunk. Nothing here waits for the device."""
         while self.step < min(until, self.schedule.steps):
-            count = min(CHUNK, self.schedule.steps - self.step)
+            steps = range(self.step, min(self.step + CHUNK, self.schedule.steps))
             self._prepare_chunk()
-            program = partial(self._chunk, count)
-            if not self.capture or count < CHUNK:
+            program = partial(self._chunk, steps)
+            pattern = tuple(when(step) for step in steps for when in self._timings)
+            if not self.capture:
                 run_eagerly(program)
-            elif self._replay:
-                self._replay()
+            elif pattern in self._replays:
+                self._replays[pattern]()
             else:
-                self._replay = run_and_capture(program)
-            self.step += count
-            self._summed += count
+                self._replays[pattern] = run_and_capture(program)
+            self.step = steps.stop
 
-    def update(self, batch: Batch) -> Iterator[Tensor]:
+    def update(self, batch: Any, step: int) -> Iterator[Tensor]:
         """One step, as a program (see `graphs`)."""
-        losses = []
         for phase, optimizer in zip(self.algorithm.phases, self.optimizers, strict=True):
-            parameters = optimizer.param_groups[0]["params"]
-            loss = phase.loss(batch)
-            gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
-            if self.parallel:
-                flat = torch.cat([gradient.flatten() for gradient in gradients])
-                yield flat
-                gradients = flat.split([parameter.numel() for parameter in parameters])
-            for parameter, gradient in zip(parameters, gradients, strict=True):
-                parameter.grad = gradient.contiguous().view_as(parameter)
-            optimizer.step()
-            losses.append(loss.detach())
-        self._loss_sums += torch.stack(losses)
-        for tensors, followed, rate in self._following:
-            torch._foreach_lerp_(tensors, followed, rate)
+            if phase.when(step):
+                for piece in phase.split(batch) if phase.split else (batch,):
+                    yield from self._descend(phase, optimizer, piece)
+            for target, tensors, followed in self._following:
+                if (target.after or self.algorithm.phases[-1].name) == phase.name and target.when(step):
+                    torch._foreach_lerp_(tensors, followed, target.rate)
 
     def take_losses(self) -> dict[str, float]:
-        """Each phase's mean loss since the last call. All workers see the same values, so fail together."""
-        means = self._loss_sums / max(1, self._summed)
-        self._loss_sums.zero_()
-        self._summed = 0
-        if self.parallel:
-            average(means)
-        losses = {phase.name: loss for phase, loss in zip(self.algorithm.phases, means.tolist(), strict=True)}
-        for name, loss in losses.items():
-            if not math.isfinite(loss):
+        """The mean of each term since the last call. All workers see the same values, so they fail together."""
+        means: dict[str, float] = {}
+        for names, sums in self._sums.values():
+            if self.parallel:
+                average(sums)
+            *totals, count = sums.tolist()
+            means |= {name: total / count for name, total in zip(names, totals, strict=True) if count}
+            sums.zero_()
+        for name, mean in means.items():
+            if not math.isfinite(mean):
                 raise PipelineError(
-                    f"the {name} loss is not finite ({loss}) by step {self.step:,}. "
+                    f"the {name} loss is not finite ({mean}) by step {self.step:,}. "
                     "Lower learning_rate, or look for huge values in a passthrough feature."
                 )
-        return losses
+        return means
 
     @torch.no_grad()
-    def losses_on(self, pool: Pool, rows: int = 2048) -> dict[str, float]:
-        """Each phase's loss on evenly spread transitions of another pool. It changes nothing."""
-        index = torch.linspace(0, len(pool) - 1, min(rows, len(pool)), device=pool.device).long()[None]
-        noise = self._noise.new_empty(*index.shape, self.algorithm.noise_width)
-        noise.normal_(generator=self._random.manual_seed(0))
-        (batch,) = pool.batches(index, noise, self.schedule.discounting)
-        return {phase.name: float(phase.loss(batch)) for phase in self.algorithm.phases}
+    def losses_on(self, pool: Pool, size: int) -> dict[str, float]:
+        """Each phase's loss on an evenly spread batch from another pool. It changes nothing."""
+        sampler = sampler_for(self.algorithm, pool, self.schedule.discounting)
+        if not sampler.size:
+            return {}
+        index = torch.linspace(0, sampler.size - 1, min(size, sampler.size), device=self.device).long()[None]
+        (batch,) = sampler.batches(
+            index, self._noise_for(index, sampler).normal_(generator=self._random.manual_seed(0))
+        )
+        return {
+            phase.name: float(
+                np.mean(
+                    [
+                        float(alone(terms_of(phase, piece))["loss"])
+                        for piece in (phase.split(batch) if phase.split else (batch,))
+                    ]
+                )
+            )
+            for phase in self.algorithm.phases
+        }
+
+    def _descend(self, phase: Phase, optimizer: torch.optim.Optimizer, batch: Any) -> Iterator[Tensor]:
+        terms = (yield from terms_of(phase, batch)) if self.parallel else alone(terms_of(phase, batch))
+        parameters = optimizer.param_groups[0]["params"]
+        gradients = torch.autograd.grad(terms["loss"], parameters, materialize_grads=True)
+        if self.parallel:
+            flat = torch.cat([gradient.flatten() for gradient in gradients])
+            yield flat
+            gradients = flat.split([parameter.numel() for parameter in parameters])
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient.contiguous().view_as(parameter)
+        optimizer.step()
+
+        if phase.name not in self._sums:
+            names = [phase.name if term == "loss" else f"{phase.name}/{term}" for term in terms]
+            self._sums[phase.name] = names, torch.zeros(len(terms) + 1, device=self.device)
+        self._sums[phase.name][1].add_(torch.stack([*(term.detach() for term in terms.values()), self._one]))
+
+    def _noise_for(self, index: Tensor, sampler: Sampler) -> Tensor:
+        return torch.empty(*index.shape, *sampler.noise_shape, self.algorithm.noise_width, device=self.device)
 
     def _prepare_chunk(self) -> None:
         """Everything that varies between chunks, written in place and as a function of the step alone."""
-        assert self._pool is not None
+        assert self._sampler
         entropy = [self.schedule.seed, dist.get_rank() if self.parallel else 0, self.step]
         self._random.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0]))
-        self._index.random_(len(self._pool), generator=self._random)
+        self._index.random_(self._sampler.size, generator=self._random)
         self._noise.normal_(generator=self._random)
         remaining = (1 + math.cos(math.pi * self.step / self.schedule.steps)) / 2
-        self.learning_rate.fill_(self.algorithm.settings.learning_rate * remaining)
+        torch.mul(self._paces, self.algorithm.settings.learning_rate * remaining, out=self.learning_rates)
 
-    def _chunk(self, count: int) -> Iterator[Tensor]:
-        assert self._pool is not None
-        for batch in self._pool.batches(self._index[:count], self._noise[:count], self.schedule.discounting):
-            yield from self.update(batch)
+    def _chunk(self, steps: range) -> Iterator[Tensor]:
+        assert self._sampler
+        batches = self._sampler.batches(self._index[: len(steps)], self._noise[: len(steps)])
+        for step, batch in zip(steps, batches, strict=True):
+            yield from self.update(batch, step)
+
+
+def terms_of(phase: Phase, batch: Any) -> Generator[Tensor, None, dict[str, Tensor]]:
+    result = phase.loss(batch)
+    loss = result if isinstance(result, Tensor | dict) else (yield from result)
+    return loss if isinstance(loss, dict) else {"loss": loss}
 
 
 def _floats(network: torch.nn.Module) -> list[Tensor]:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from pipeline.core.features import Encoder
+from pipeline.core.pixels import frame_stacks
 from pipeline.core.transitions import Discounting, is_last, returns_to_go, transitions
-from pipeline.schema import Array, Batch, Layout, Observation, Problem, Rows
+from pipeline.schema import Array, Layout, Observation, Problem, Rows
 
-_VALUES_AT_ONCE = 1 << 18  # Bounds the temporaries of normalising.
+_BYTES_AT_ONCE = 1 << 20  # Bounds the temporaries of normalising.
 
 
 def describe(layout: Layout, sample: Rows, discounting: Discounting) -> Problem:
@@ -24,26 +25,31 @@ def describe(layout: Layout, sample: Rows, discounting: Discounting) -> Problem:
     encoder = Encoder(layout)
     return Problem(
         kind=layout.kind,
-        state_width=encoder.state.width,
+        state_width=encoder.state_width,
+        vector_width=encoder.state.width,
         choices=layout.choices,
         action_width=encoder.action_width,
+        pixels=layout.pixels,
+        frames=layout.frames,
         scale=tuple(scale.tolist()),
         level=tuple((level / scale).tolist()),
         horizon=1 / max(1 - float(steps.discount.mean()), 1 / (1 + len(last))),
+        episode_length=len(last) / int(last.sum()),
     )
 
 
 def bytes_per_row(layout: Layout) -> int:
     """About what a row takes in a pool, or raw on its way there."""
     encoder = Encoder(layout)
-    described = max(encoder.action_width, len(layout.action_fields))
-    return (
-        4 * (max(encoder.state.width, len(layout.state)) + layout.choices * described) + layout.choices + 64
+    floats = max(encoder.state_width, len(layout.state)) + layout.choices * max(
+        encoder.action_width, len(layout.action_fields)
     )
+    return 4 * floats + layout.choices + int(np.prod(layout.picture)) + 64
 
 
-def rows_at_once(choices: int) -> int:
-    return max(1, 65_536 // max(16, choices))
+def rows_at_once(layout: Layout) -> int:
+    """Few enough for a network to score all their actions, or to look at all their pictures."""
+    return max(1, 65_536 // max(16, layout.choices, int(np.prod(layout.pixels)) // 64))
 
 
 class Pool:
@@ -52,72 +58,40 @@ class Pool:
     def __init__(
         self, rows: Rows, layout: Layout, problem: Problem, device: torch.device, use: Array | None = None
     ) -> None:
-        self.rows, self.problem, self.device = rows, problem, device
+        self.rows, self.layout, self.problem, self.device = rows, layout, problem, device
         self.use = np.arange(rows.starts_transition.sum()) if use is None else use
-        encoder = Encoder(layout).to(device)
-        raw = (rows.state, rows.allowed, rows.candidates)
-        blank = encoder(*(self._put(column[:0]) for column in raw))
-        self.seen = Observation(*(column.new_empty(len(rows), *column.shape[1:]) for column in blank))
-        size = max(1, 4 * _VALUES_AT_ONCE // bytes_per_row(layout))
-        for at in range(0, len(rows), size):
-            block = encoder(*(self._put(column[at : at + size]) for column in raw))
-            for column, values in zip(self.seen, block, strict=True):
-                column[at : at + size] = values
-        action = self._put(rows.action)
+        # Each picture is held once, and stacked when it is gathered.
+        self._pictures, self._stacks = self.put(rows.picture), self.put(frame_stacks(rows, layout.frames))
+        encoder, size = Encoder(layout).to(device), max(1, _BYTES_AT_ONCE // bytes_per_row(layout))
+
+        def encode(span: slice) -> tuple[Tensor, ...]:
+            raw = (self.put(column[span]) for column in (rows.state, rows.allowed, rows.candidates))
+            return tuple(encoder(*raw, self._pictures[self._stacks[span]].flatten(1, 2))[:3])
+
+        self._columns = [column.new_empty(len(rows), *column.shape[1:]) for column in encode(slice(1))]
+        for span in (slice(at, at + size) for at in range(0, len(rows), size)):
+            for column, values in zip(self._columns, encode(span), strict=True):
+                column[span] = values
+        action = self.put(rows.action)
         self.action = encoder.action(action) if layout.kind == "continuous" else action.long()
-        self.outcome = self._put(rows.outcome / problem.scale).float()
-        self._tables: dict[Discounting, tuple[Tensor, ...]] = {}
+        self.density_factor = Encoder(layout).action.density_factor
+        self.observation_bytes = bytes_per_row(layout) + int(np.prod(layout.pixels))
 
-    def __len__(self) -> int:
-        return len(self.use)
-
-    def restricted(self, use: Array) -> "Pool":
-        """The same rows, of which other transitions are sampled."""
+    def view(self, *, use: Array | None = None, problem: Problem | None = None) -> "Pool":
+        """The same rows, with other transitions to sample, or with outcomes in another problem's units."""
         view = copy(self)
-        view.use, view._tables = use, {}
-        return view
-
-    def scaled_for(self, problem: Problem) -> "Pool":
-        """The same rows, with outcomes in another problem's units."""
-        if problem.scale == self.problem.scale:
-            return self
-        view = self.restricted(self.use)
-        view.problem = problem
-        view.outcome = self._put(self.rows.outcome / problem.scale).float()
+        view.use, view.problem = self.use if use is None else use, problem or self.problem
         return view
 
     def observe(self, row: Tensor) -> Observation:
-        return Observation(*(column.index_select(0, row) for column in self.seen))
+        state, allowed, candidates = (column.index_select(0, row) for column in self._columns)
+        if not self.layout.pictures:
+            return Observation(state, allowed, candidates, self._pictures.new_empty(len(row), 0, 0, 0))
+        return Observation(state, allowed, candidates, self._pictures[self._stacks[row]].flatten(1, 2))
 
     def blocks(self, row: Array) -> Iterator[tuple[Tensor, Observation]]:
-        """The given rows, few enough at a time for a network to score all their actions."""
-        for block in self._put(row).split(rows_at_once(self.problem.choices)):
+        for block in self.put(row).split(rows_at_once(self.layout)):
             yield block, self.observe(block)
 
-    def batches(self, index: Tensor, noise: Tensor, discounting: Discounting) -> list[Batch]:
-        """A batch per row of `index` [K, B]. They are gathered together, which saves kernel launches."""
-        table = self._table(discounting)
-        row, next_row, reward, discount, has_next_action = (c.index_select(0, index.flatten()) for c in table)
-        columns = (
-            *self.observe(row),
-            *self.observe(next_row),
-            self.action.index_select(0, row),
-            self.action.index_select(0, next_row),
-            *(has_next_action, reward, discount, self.outcome.index_select(0, row), row, next_row),
-        )
-        parts = zip(*(column.unflatten(0, index.shape) for column in columns), noise, strict=True)
-        return [Batch(Observation(*part[:3]), Observation(*part[3:6]), *part[6:]) for part in parts]
-
-    def _table(self, discounting: Discounting) -> tuple[Tensor, ...]:
-        if discounting not in self._tables:
-            steps = transitions(self.rows, discounting)
-            reward, discount = (
-                (steps.outcome[:, 0] / self.problem.scale[0]).astype("f4"),
-                steps.discount.astype("f4"),
-            )
-            columns = (steps.row, steps.next_row, reward, discount, steps.has_next_action)
-            self._tables[discounting] = tuple(self._put(c[self.use]) for c in columns)
-        return self._tables[discounting]
-
-    def _put(self, values: Array) -> Tensor:
+    def put(self, values: Array) -> Tensor:
         return torch.tensor(values, device=self.device)
