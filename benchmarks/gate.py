@@ -114,7 +114,7 @@ def power(pool, name, runs):
         errors = {k: np.sqrt(np.mean([(g[k] - truth) ** 2 for g in gains])) for k in gains[0]}
         return sum(opened), truth, min(errors.values()), min(errors, key=errors.get)
 
-    _, gain, error, _ = trial(diluted(name, 0.5), range(1000, 1000 + runs // 2))
+    _, gain, error, _ = trial(diluted(name, 0.5), range(1000, 1000 + runs))
     opened, gain, error, best = trial(diluted(name, 0.5 * 5 * error / gain), range(runs))
     print(
         f"{name}: {opened} of {runs} promote, at a gain of {gain:.4f}: {gain / error:.1f} errors of {best}",

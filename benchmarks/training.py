@@ -56,7 +56,7 @@ def learned_value(world, episodes, algorithm, seed=0, **settings):
     return true_value(world, learner.algorithm, layout)
 
 
-def with_pictures(rows, layout, size=16):
+def with_pictures(rows, layout, size=19):
     """The first feature, also drawn as the place of a bright column."""
     column = np.clip(size / 2 + 3 * rows.state[:, 0], 0, size - 1).astype(int)
     picture = np.broadcast_to(

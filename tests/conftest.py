@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import settings
 
@@ -24,6 +26,11 @@ def spark(tmp_path_factory):
 @pytest.fixture(scope="module")
 def ray_cluster(tmp_path_factory):
     from pipeline.cluster import embedded_ray
+    from pipeline.processes import environment
 
-    with embedded_ray(3, tmp_path_factory.mktemp("ray") / "logs"):
+    # Workers unpickle functions from the tests and the benchmarks.
+    with (
+        environment(PYTHONPATH=str(Path(__file__).parents[1])),
+        embedded_ray(3, tmp_path_factory.mktemp("ray") / "logs"),
+    ):
         yield

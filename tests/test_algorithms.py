@@ -112,11 +112,11 @@ def test_pisac_learns_from_pixels_alone():
         rows,
         replace(layout, state_features=()),
         0.7,
-        **SMALL | {"steps": 200, "batch_size": 64, "shift": 0},
+        **SMALL | {"steps": 400, "batch_size": 64, "shift": 0},
     )
     learner.advance(10)
     at_first = learner.take_losses()["bottleneck"]
-    learner.advance(200)
+    learner.advance(400)
     push = learner.algorithm.policy(pool.observe(torch.arange(500)))[:, 0, 0].detach()
     assert np.corrcoef(push, rows.state[:500, 0])[0, 1] < -0.7  # Towards 0.
     assert learner.take_losses()["bottleneck"] < at_first - 0.5

@@ -69,6 +69,7 @@ class GradientSettings(Settings):
     """Of the policy gradients, which assume that the policy itself made the episodes unless corrected."""
 
     exploration: float = 0.0  # The policy is random already.
+    bandwidth: float = 0.25  # Also in training: a narrower policy would rest on a few lucky rows.
     correction: Correction = "product"
     max_ratio: float = 10.0
 

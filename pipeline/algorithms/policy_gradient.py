@@ -79,7 +79,7 @@ class PolicyGradient(Algorithm):
 
     def __init__(self, settings: PolicyGradientSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
-        self.actor = Actor(problem, settings.hidden)
+        self.actor = Actor(problem, settings.hidden, least_std=settings.bandwidth)
         self.noise_width = 1 + problem.action_width * (problem.kind == "continuous")
         self.phases = (Phase("actor", self.actor_loss, trains=self.actor),)
         if settings.critic:

@@ -63,9 +63,10 @@ def reinforce_terms(
         (trajectory.reward + tail) * mask, discount * ~last * ratios.within.roll(-1, 1)
     )
     advantage = settings.advantage_function()(returns, value).detach()
-    totals = torch.cat([moments(advantage, mask), last.sum().double()[None]])
+    weight = mask * ratios.reaching  # Also in the moments, or frames that count for nothing would sway them.
+    totals = torch.cat([moments(advantage, weight), torch.stack([mask.sum(), last.sum()]).double()])
     yield totals  # Of the batch over all workers.
-    frames, episodes, weight = totals[0].float(), totals[3].float(), mask * ratios.reaching
+    frames, episodes = totals[3:].float()
     if settings.normalize:
         mean, std = mean_and_std(totals)
         advantage = (advantage - mean) / (std + torch.finfo(torch.float32).eps)
@@ -85,7 +86,7 @@ class Reinforce(Algorithm):
 
     def __init__(self, settings: ReinforceSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
-        self.actor = Actor(problem, settings.hidden)
+        self.actor = Actor(problem, settings.hidden, least_std=settings.bandwidth)
         self.value = StateValue(problem, settings.hidden) if settings.value_network else None
         networks = nn.ModuleList(network for network in (self.actor, self.value) if network)
         self.phases = (Phase("total", self.loss, trains=networks),)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pipeline.core.networks import ActionValues, mlp
+from pipeline.core.networks import ActionValues, bounded_log_std, mlp
 from pipeline.schema import Observation, Problem
 
 
@@ -33,9 +33,9 @@ class SquashedActor(nn.Module):
         self.net = mlp(problem.state_width, hidden, 2 * problem.action_width)
 
     def forward(self, state: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean and the log standard deviation, which alone is bounded: to (-5, 2)."""
+        """The mean and the log standard deviation, which alone is bounded."""
         mean, spread = self.net(state).chunk(2, -1)
-        return mean, 3.5 * (spread + 0.25).tanh() - 1.5
+        return mean, bounded_log_std(spread)
 
     def sample(self, state: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Reparameterised actions [..., B, C] and their log densities [..., B], for standard normal `noise`."""

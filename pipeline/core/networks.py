@@ -26,6 +26,11 @@ def mlp(inputs: int, hidden: Sequence[int], outputs: int) -> nn.Sequential:
     return layers.append(head)
 
 
+def bounded_log_std(output: Tensor) -> Tensor:
+    """In (-5, 2), and a standard deviation of about 0.5 at first."""
+    return 3.5 * (output + 0.25).tanh() - 1.5
+
+
 def frozen_copy(network: Network) -> Network:
     return deepcopy(network).requires_grad_(False)
 
@@ -91,9 +96,9 @@ class StateValue(nn.Module):
 class Actor(nn.Module):
     """A stochastic policy: a softmax over the allowed actions, or a Gaussian cut to the bounds."""
 
-    def __init__(self, problem: Problem, hidden: Sequence[int]) -> None:
+    def __init__(self, problem: Problem, hidden: Sequence[int], least_std: float = 0.0) -> None:
         super().__init__()
-        self.continuous = problem.kind == "continuous"
+        self.continuous, self.least_std = problem.kind == "continuous", least_std
         self.net: nn.Module = (
             mlp(problem.state_width, hidden, 2 * problem.action_width)
             if self.continuous
@@ -105,7 +110,7 @@ class Actor(nn.Module):
         if not self.continuous:
             return self.log_probabilities(seen).exp()
         mean, spread = self.net(seen.state).chunk(2, -1)
-        return torch.stack([mean.tanh(), (3.5 * (spread + 0.25).tanh() - 1.5).exp()], 1)  # log std in (-5, 2)
+        return torch.stack([mean.tanh(), self.least_std + bounded_log_std(spread).exp()], 1)
 
     def log_prob(self, seen: Observation, action: Tensor) -> Tensor:  # [B]
         if self.continuous:

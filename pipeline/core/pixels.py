@@ -58,7 +58,7 @@ class PixelEncoder(nn.Module):
     def __init__(self, channels: int, height: int, width: int) -> None:
         super().__init__()
         require(
-            min(height, width) >= 15, f"pisac needs pictures of at least 15x15 pixels, not {width}x{height}."
+            min(height, width) >= 19, f"pisac needs pictures of at least 19x19 pixels, not {width}x{height}."
         )
         self.net = nn.Sequential()
         for inputs, stride in ((channels, 2), *[(_CHANNELS, 1)] * 3):

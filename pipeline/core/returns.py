@@ -35,8 +35,10 @@ def importance_ratios(log_ratio: Tensor, correction: Correction, cap: float) -> 
     if correction == "step":
         return Ratios(ones, log_ratio.clamp(max=limit).exp(), log_ratio > limit)
     total = log_ratio.cumsum(1)
-    bounded = total.clamp(-2 * limit, limit)  # The floor bounds the product over any later stretch too.
-    return Ratios(bounded.diff(prepend=torch.zeros_like(total[:, :1])).exp(), bounded.exp(), total > limit)
+    # The floor bounds the product over any later stretch. A step's own weight must be free to vanish, or
+    # actions far from the policy would keep pulling on it with their huge gradients.
+    within = total.clamp(-2 * limit, limit).diff(prepend=torch.zeros_like(total[:, :1]))
+    return Ratios(within.exp(), total.clamp(max=limit).exp(), total > limit)
 
 
 def weight_diagnostics(ratios: Ratios, valid: Tensor) -> dict[str, Tensor]:
@@ -84,10 +86,12 @@ def step_weights(
     return reaching * steps.full_return()
 
 
-def moments(values: Tensor, mask: Tensor) -> Tensor:
-    """[3] Count, sum and sum of squares. Workers can average these."""
-    kept = (values * mask).double()
-    return torch.stack([mask.sum().double(), kept.sum(), kept.square().sum()])
+def moments(values: Tensor, weight: Tensor) -> Tensor:
+    """[3] The weighted count, sum and sum of squares. Workers can average these."""
+    values = values.double()
+    return torch.stack(
+        [weight.sum().double() + 1e-30, (weight * values).sum(), (weight * values.square()).sum()]
+    )
 
 
 def mean_and_std(moments: Tensor) -> tuple[Tensor, Tensor]:

@@ -59,8 +59,13 @@ class Headline:
             return Quantity(main)
         if method == "history_mdr":  # As much of the past may still be missing as has been found.
             main = main._replace(slack=main.slack + abs(main.value - view("mdr").value))
-        others = (view("history_mdr"), view("wdr"))
-        return Quantity(main, tuple(other for other in others if main.distance(other) > _DOUBT))
+        history, wdr = view("history_mdr"), view("wdr")
+        doubts = [history] * (main.distance(history) > _DOUBT)
+        if (distance := main.distance(wdr)) > _DOUBT:  # WDR may be far noisier, so only its excess counts.
+            doubts.append(
+                main._replace(replicates=main.replicates + (wdr.value - main.value) * (1 - _DOUBT / distance))
+            )
+        return Quantity(main, tuple(doubts))
 
     @cached_property
     def wdr(self) -> Linear:

@@ -26,6 +26,20 @@ _HELDOUT_ROWS = 2048
 
 
 def train(config: Config, dataset: Dataset, jobs: list[Job], device: torch.device) -> None:
+    if trainees := learn(config, dataset, jobs, device):
+        example = dataset.read(
+            next(part for part in dataset.manifest.split(heldout=False) if part.transitions)
+        )
+        provenance = {"holdout": config.holdout, "log_files": list(map(str, log_files(config.logs)))}
+        for job, trainee in zip(jobs, trainees, strict=True):
+            names = {"version": f"{job.name}-{job.folder.name[:8]}", "algorithm": job.algorithm}
+            export(
+                trainee.learner.algorithm, dataset.manifest.layout, example, job.policy, **names, **provenance
+            )
+
+
+def learn(config: Config, dataset: Dataset, jobs: list[Job], device: torch.device) -> list["Trainee"]:
+    """Returns nothing but on the leading worker."""
     in_group = config.train.workers > 0
     rank, workers = (dist.get_rank(), dist.get_world_size()) if in_group else (0, 1)
     layout, parts = dataset.manifest.layout, dataset.manifest.split(heldout=False)
@@ -59,20 +73,7 @@ def train(config: Config, dataset: Dataset, jobs: list[Job], device: torch.devic
             for trainee in group:
                 trainee.train(pool.view(problem=trainee.job.problem), trainee.end_of(rotation, count))
             del pool
-    if rank == 0:
-        example = dataset.read(next(part for part in parts if part.transitions))
-        provenance = {"holdout": config.holdout, "log_files": list(map(str, log_files(config.logs)))}
-        for trainee in trainees:
-            job = trainee.job
-            export(
-                trainee.learner.algorithm,
-                layout,
-                example,
-                job.policy,
-                version=f"{job.name}-{job.folder.name[:8]}",
-                algorithm=job.algorithm,
-                **provenance,
-            )
+    return [trainee for trainee in trainees if trainee.leads]
 
 
 class Trainee:
