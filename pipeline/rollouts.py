@@ -80,6 +80,11 @@ class PolicyModule(TorchRLModule):
         return self.random.uniform(space.low, space.high, (count, *space.shape)), np.full(count, density)
 
 
+class _RunnerConfig(AlgorithmConfig):
+    def get_default_rl_module_spec(self) -> RLModuleSpec:
+        return RLModuleSpec(PolicyModule)
+
+
 def load_rl_module(
     model: str | Path, observation_space: gym.Space[Any], action_space: gym.Space[Any]
 ) -> PolicyModule:
@@ -191,7 +196,7 @@ class Rollouts:
         make()  # RLlib would wrap our message in its own.
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
             register_env("policyloop", make)
-            config = AlgorithmConfig().environment(
+            config = _RunnerConfig().environment(
                 "policyloop", normalize_actions=False, disable_env_checking=True
             )
             # One environment: of several, the first to finish would be the short episodes.

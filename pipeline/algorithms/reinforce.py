@@ -58,10 +58,11 @@ def reinforce_terms(
     settings: ReinforceSettings,
 ) -> Generator[Tensor, None, dict[str, Tensor]]:
     mask, last, discount = finished(trajectory), trajectory.is_last, trajectory.discount
-    tail = discount * last * value.roll(-1, 1) * settings.bootstrap
-    returns = discounted_return(
-        (trajectory.reward + tail) * mask, discount * ~last * ratios.within.roll(-1, 1)
-    )
+    # Whatever weight the logged future does not get goes to the value network (arXiv:1511.03722). That adds
+    # no bias, and keeps capped ratios from hiding costs. On the policy's own episodes it is 0.
+    onward = ~last * ratios.within.roll(-1, 1)
+    modelled = torch.where(last, float(settings.bootstrap), 1 - onward) * value.roll(-1, 1)
+    returns = discounted_return((trajectory.reward + discount * modelled) * mask, discount * onward)
     advantage = settings.advantage_function()(returns, value).detach()
     weight = mask * ratios.reaching  # Also in the moments, or frames that count for nothing would sway them.
     totals = torch.cat([moments(advantage, weight), torch.stack([mask.sum(), last.sum()]).double()])
