@@ -66,7 +66,9 @@ def promotes(case, seed):
 
 
 def ever_promotes(case, seed):
-    return any(night(case, 10_000 + seed * NIGHTS + k, attempt=k + 1, episodes=500)["winner"] for k in range(NIGHTS))
+    return any(
+        night(case, 10_000 + seed * NIGHTS + k, attempt=k + 1, episodes=500)["winner"] for k in range(NIGHTS)
+    )
 
 
 @functools.cache

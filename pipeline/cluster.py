@@ -99,6 +99,7 @@ def embedded_ray(workers: int, logs: Path) -> Iterator[None]:
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Ray then takes 127.0.0.1 for its address.
             RAY_USAGE_STATS_ENABLED="0",
             RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.25",
+            RAY_worker_niceness="0",  # By default, anything else on the machine would starve the workers.
             RAY_TRAIN_METRICS_ENABLED="0",
             RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO="0",
             GLOO_SOCKET_IFNAME=_LOOPBACK,

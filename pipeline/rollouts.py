@@ -1,5 +1,6 @@
 """RLlib's home: a served policy as an `RLModule`, and rollouts on RLlib's env runners, written as logs."""
 
+import logging
 import re
 import warnings
 from dataclasses import dataclass
@@ -24,6 +25,9 @@ from pipeline.export.model import Model
 from pipeline.export.serving import Decider, png
 from pipeline.schema import Array, Layout
 from pipeline.storage import atomically
+
+# RLlib warns of its own use of a deprecated argument each time it builds a module.
+logging.getLogger("ray._common.deprecation").setLevel(logging.ERROR)
 
 
 class PolicyModule(TorchRLModule):
