@@ -48,7 +48,7 @@ def obp():
         )
 
 
-def fqe(draws=4):
+def fqe(draws=3):
     """On the greedy policy, since d3rlpy evaluates deterministic ones only."""
     for case in ("masked", "cut_off", "sepsis"):
         problem, policies, truth = calibration.setup(case)

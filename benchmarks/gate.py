@@ -77,8 +77,8 @@ def power_case(name):
     return problem(), episodes
 
 
-def diluted(name, share):
-    """The problem's half-greedy policy, with all but `share` of its gain cancelled by a worse one."""
+def diluted(name, gain):
+    """The problem's half-greedy policy, mixed with a worse one until this much gain is left."""
     problem, _ = power_case(name)
     good, bad = (
         problem.policies()["half"],
@@ -88,8 +88,7 @@ def diluted(name, share):
     # Mixing state by state keeps the policy as far from the logs as it was.
     order = np.random.default_rng(0).random(len(good))[:, None]
     options = [good + np.clip(3 * mix - 2 * order, 0, 1) * (bad - good) for mix in mixes]
-    target = base + share * (problem.value(good) - base)
-    return min(options, key=lambda policy: abs(problem.value(policy) - target))
+    return min(options, key=lambda policy: abs(problem.value(policy) - base - gain))
 
 
 def power_run(name, policy, seed):
@@ -107,19 +106,14 @@ def power_run(name, policy, seed):
 
 
 def power(pool, name, runs):
-    """Pilot runs find the gain that is five times the best estimator's error; fresh ones count promotions."""
+    """The gains are set near five errors of the best estimator. What they come to in these runs is printed."""
     problem, _ = power_case(name)
-
-    def trial(policy, seeds):
-        opened, gains = zip(*pool.starmap(power_run, [(name, policy, seed) for seed in seeds]), strict=True)
-        truth = problem.value(policy) - problem.value(problem.logging)
-        errors = {k: np.sqrt(np.mean([(g[k] - truth) ** 2 for g in gains])) for k in gains[0]}
-        return sum(opened), truth, min(errors.values()), min(errors, key=errors.get)
-
-    _, gain, error, _ = trial(diluted(name, 0.5), range(1000, 1000 + runs))
-    opened, gain, error, best = trial(diluted(name, 0.5 * 5 * error / gain), range(runs))
+    policy = diluted(name, {"bandit": 0.05, "masked": 0.125}[name])
+    opened, gains = zip(*pool.starmap(power_run, [(name, policy, seed) for seed in range(runs)]), strict=True)
+    truth = problem.value(policy) - problem.value(problem.logging)
+    error, best = min((np.sqrt(np.mean([(each[k] - truth) ** 2 for each in gains])), k) for k in gains[0])
     print(
-        f"{name}: {opened} of {runs} promote, at a gain of {gain:.4f}: {gain / error:.1f} errors of {best}",
+        f"{name}: {sum(opened)} of {runs} promote, at a gain of {truth:.4f}: {truth / error:.1f} errors of {best}",
         flush=True,
     )
 

@@ -168,11 +168,11 @@ def pixels(folder):
         "neither": {"shift": 0, "bottleneck": False},
     }
     candidates = [
-        {"name": name, "algorithm": "pisac", "hidden": [64, 64], **settings}
+        {"name": name, "algorithm": "pisac", "hidden": [64, 64], "gamma": 0.8, **settings}
         for name, settings in variants.items()
     ]
     models = [
-        trained(folder, logs | {"frames": 2}, candidates, seed, steps=1500, batch_size=64) for seed in SEEDS
+        trained(folder, logs | {"frames": 2}, candidates, seed, steps=800, batch_size=64) for seed in SEEDS
     ]
     for name in variants:
         show(name, [played(REACH, models[seed][name], seed, 200) for seed in SEEDS])

@@ -7,14 +7,14 @@ SIZE, STEPS = 21, 12
 
 
 class Reach(gym.Env):
-    """Steer a dot to the cross. The reward falls from 1 with their distance, and the picture has noise."""
+    """Steer a dot to the cross in the middle. The reward falls from 1 with their distance, and the picture has noise."""
 
     observation_space = gym.spaces.Box(0, 255, (SIZE, SIZE, 1), np.uint8)
     action_space = gym.spaces.Box(-1, 1, (2,), np.float32)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.dot, self.goal = self.np_random.uniform(2, SIZE - 3, (2, 2))
+        self.dot, self.goal = self.np_random.uniform(1, SIZE - 2, 2), np.full(2, SIZE // 2)
         return self._picture(), {}
 
     def step(self, action):

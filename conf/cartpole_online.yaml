@@ -15,9 +15,16 @@ logs:
   truncated: truncated
 train:
   workers: 0                       # A Ray Train group takes seconds to start, and would do so each round.
-  steps: 400
-  online: {simulator: CartPole-v1, rounds: 20, episodes: 24}
+  steps: 250
+  online: {simulator: CartPole-v1, rounds: 25, episodes: 24}
   candidates:
-    - {name: reinforce, algorithm: reinforce, hidden: [32, 32], learning_rate: 0.003, batch_size: 12, correction: step, max_ratio: 2}
+    - name: reinforce
+      algorithm: reinforce
+      hidden: [16]
+      learning_rate: 0.01
+      batch_size: 12
+      bootstrap: true              # Reaching the time limit is not a failure.
+      correction: step             # A round takes ten steps on the same episodes.
+      max_ratio: 2
 evaluate:
   simulator: CartPole-v1

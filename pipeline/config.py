@@ -295,8 +295,8 @@ class Config(Section):
                 f"{who} {NEEDS_PROPENSITIES}",
             )
         require(
-            not (self.train.online and self.logs.metrics),
-            "train.online cannot be used with logs.metrics, which a simulator lacks",
+            not (self.train.online and (self.logs.metrics or self.logs.allowed)),
+            "train.online cannot be used with logs.metrics or logs.allowed, which a simulator lacks",
         )
         require(
             bool(self.logs.episode) or self.evaluate.horizon is None,

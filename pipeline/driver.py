@@ -23,7 +23,7 @@ from pipeline.evaluation.sample import LOGGED
 from pipeline.evaluation.verdict import Rules
 from pipeline.export.model import Model
 from pipeline.report.html import write_report
-from pipeline.stages.evaluate import load_sample, reference_policies, unseen_share
+from pipeline.stages.evaluate import CHAMPION, load_sample, reference_policies, unseen_share
 from pipeline.stages.plan import Job, plan
 from pipeline.stages.preprocess import dataset_folder, preprocess, stored_dataset
 from pipeline.stages.results import Result, describe_dataset, describe_evaluation, describe_training
@@ -32,7 +32,6 @@ from pipeline.storage import key_of, read_json, write_json
 from pipeline.tracking import Champion, Run, Tracker, fetch_model, save_pyfunc, without_credentials
 
 Stage = Literal["preprocess", "train", "evaluate", "promote"]
-CHAMPION = "champion"
 
 
 def run(config: Config, until: Stage = "promote") -> Result:
@@ -42,8 +41,8 @@ def run(config: Config, until: Stage = "promote") -> Result:
         if until == "preprocess":
             return {"dataset": describe_dataset(_dataset(config, data, seconds)), "seconds": seconds}
         night = _Night(config, data, seconds, Path(scratch))
-        if (night.folder / "result.json").exists():
-            return night.unchanged()
+        if repeated := night.unchanged():
+            return repeated
         with (
             night.tracker.run(night.folder) as tracked,
             Cluster(config.train.workers, config.output / "logs" / "ray") as cluster,
@@ -153,10 +152,17 @@ class _Night:
             run.file(self.folder / "result.json")
         return result
 
-    def unchanged(self) -> Result:
-        result = read_json(self.folder / "result.json")
+    def unchanged(self) -> Result | None:
+        """The result of this same run, if it has finished and no other run has made a champion since."""
+        if not (self.folder / "result.json").exists():
+            return None
+        result, champion = read_json(self.folder / "result.json"), self.tracker.champion()
+        if champion and champion.version not in [
+            (result.get(key) or {}).get("version") for key in ("champion", "challenger")
+        ]:
+            return None
         reason = f"Nothing has changed since an earlier run, whose outcome was {result['outcome']}: {result['reason']}"
-        now = {"champion": _named(self.tracker.champion()), "seconds": self.seconds}
+        now = {"champion": _named(champion), "seconds": self.seconds}
         return result | now | {"outcome": "unchanged", "reason": reason, "promoted": False}
 
     def _train(self, dataset: Dataset, jobs: list[Job], children: dict[str, Run], cluster: Cluster) -> None:
@@ -217,10 +223,7 @@ class _Night:
                 notes.append(
                     f"{name} was judged with these features missing, as the dataset lacks them: {', '.join(absent[:10])}."
                 )
-        if (share := unseen_share(config, list(earlier.values()))) < config.holdout:
-            notes.append(
-                f"Only {share:.0%} of the episodes were used, since a model being judged was trained on the rest."
-            )
+        share, about_the_split = unseen_share(config, earlier)
         rules = Rules(
             candidates=[job.name for job in jobs],
             incumbent=CHAMPION if champion else LOGGED,
@@ -241,7 +244,12 @@ class _Night:
                 playable | {p.name: None for p in config.evaluate.policies if p.uniform}
             ).items():
                 judged["policies"][name]["rollouts"] = _simulate().true_returns(config, folder, cluster.map)
-        return {**judged, "rules": asdict(rules), "notes": notes, "champion": _named(champion)}
+        return {
+            **judged,
+            "rules": asdict(rules),
+            "notes": notes + about_the_split,
+            "champion": _named(champion),
+        }
 
     def _promote(self, result: Result, winner: str, child: Run, beaten: Champion | None) -> Result:
         policy = next(policy for policy in result["policies"] if policy["name"] == winner)

@@ -22,6 +22,7 @@ class Field:
 
     path: tuple[str | int, ...]  # Column, then keys and positions within it.
     levels: tuple[str, ...] | None = None
+    lenient: bool = False  # Declared a number though logged as text, so other text means missing.
 
     @property
     def name(self) -> str:
@@ -92,6 +93,12 @@ class Layout:
     def pixels(self) -> tuple[int, int, int]:
         """An observation's shape, with every frame's channels."""
         return self.frames * self.picture[0], *self.picture[1:]
+
+    def within_bounds(self, action: Array) -> Array:
+        """[n] bool. No served policy takes an action beyond them, so importance weights there are 0."""
+        return np.asarray(
+            ((action >= self.low) & (action <= self.high)).all(1) if self.low else np.ones(len(action), bool)
+        )
 
     @property
     def outcomes(self) -> tuple[str, ...]:

@@ -71,6 +71,22 @@ def test_a_bad_file_is_refused(load, text, message):
         load(text=text)
 
 
+@pytest.mark.parametrize(
+    ("candidate", "message"),
+    [
+        ("pisac", "needs logs.images"),
+        ("pisac, augmented_q: true, shift: 0", "augmented_q needs a shift"),
+        ("pisac, bottleneck: false, critic_gradient: false", "nothing trains the encoder"),
+        ("reinforce", "needs true logs.propensity"),
+        ("reinforce, advantage: 'nowhere:f'", "cannot import 'nowhere:f'"),
+        ("policy_gradient, critic: null", "baseline needs a critic"),
+    ],
+)
+def test_settings_that_make_no_sense(load, candidate, message):
+    with pytest.raises(InputError, match=message):
+        load(f"train.candidates=[{{name: a, algorithm: {candidate}}}]")
+
+
 def test_an_algorithm_that_cannot_fit_the_actions_is_refused_at_once(load):
     with pytest.raises(InputError, match="dqn cannot learn continuous actions"):
         load("logs.action_kind=continuous", "train.candidates=[{name: a, algorithm: dqn}]")

@@ -53,7 +53,7 @@ def decide(policy, requests):
 
 
 def test_nights_of_approval_promotion_and_repeats(tmp_path):
-    careful = f"train.candidates=[{{name: careful, algorithm: dqn, exploration: 0.75, {SMALL}}}]"
+    careful = f"train.candidates=[{{name: careful, algorithm: dqn, exploration: 0.8, {SMALL}}}]"
     config = notifications(tmp_path, careful, "promote.approval=manual")
     assert driver.run(config, "evaluate")["champion"] is None
     first = driver.run(config)
@@ -92,6 +92,9 @@ def test_nights_of_approval_promotion_and_repeats(tmp_path):
     )
     with pytest.raises(InputError, match="the champion has changed"):
         driver.approve(config, 2)
+    again = driver.run(notifications(tmp_path, "promote.approval=manual"))  # As that message advises.
+    assert (again["outcome"], again["champion"]["version"]) == ("no_gain", 3)
+    assert "acts exactly as the incumbent" in again["reason"]
 
     (policy,) = promoted["policies"]
     truth = [simulator.true_value(served_policy(r["policies"][0]["model"]), 0.99) for r in (first, promoted)]
@@ -252,6 +255,34 @@ def test_parametric_actions_with_a_reward_model(tmp_path):
         decide(result["policies"][0], [{"taste": "sweet", "offer": offer}])
     with pytest.raises(RequestError, match="none of the state columns"):
         decide(result["policies"][0], [{"flavour": 1, "offer": offer}])
+
+
+def test_a_model_is_judged_by_what_it_would_serve_on_changed_logs(tmp_path):
+    def config(name, actions, **more):
+        rows = [{"s": i % 3, "u": 1, "a": actions[i % 2], "r": i % 2 + i % 5, "p": 0.5} for i in range(1000)]
+        path = tmp_path / f"{name}.jsonl"
+        logs = {
+            "path": str(path if path.exists() else write_lines(path, rows)),
+            "state": "s",
+            "action": "a",
+            "reward": "r",
+            "propensity": "p",
+        }
+        return {
+            "name": name,
+            "output": tmp_path / name,
+            "logs": logs,
+            "train": {"workers": 0, "candidates": []},
+        } | more
+
+    bc = {"workers": 0, "steps": 10, "candidates": [{"name": "bc", "algorithm": "bc", "hidden": []}]}
+    (old,) = driver.run(load_config(config("old", "xy", train=bc)), "train")["policies"]
+    judge = {"policies": [{"name": "old", "model": old["model"]}]}
+    (judged,) = pipeline.run(config("new", "xz", evaluate=judge))["policies"]
+    close([*judged["action_mix"], judged["weights"]["unsupported_share"]], [0.5, 0, 0.5, 0.5], atol=0.05)
+    assert judged["verdict"] == "cannot_tell"
+    with pytest.raises(InputError, match="has seen some that are now held out"):
+        pipeline.run(config("old", "xy", evaluate=judge), ["logs.state=[s, u]"])
 
 
 def test_continuous_actions_keep_their_own_units(tmp_path):

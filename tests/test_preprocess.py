@@ -221,6 +221,27 @@ def test_odd_names_large_ids_maps_and_times(build, tmp_path):
     close(rows.state, _Reader([vars(field) for field in manifest.layout.state]).read(records))
 
 
+def test_state_order_globs_and_ids_written_as_doubles(build):
+    rows = [{"z": 1, "x10": 1, "x2": 20240100.0 + i % 5, "click": i % 2, "a": 0} for i in range(50)]
+    mapping = {"state": ["z", "*"], "action": "a", "reward": "r", "derive": {"r": "2 * click"}}
+    layout = build(rows, base=mapping).manifest.layout
+    assert [field.name for field in layout.state] == ["z", "x2", "x10"]  # Not what the reward is made from.
+    assert len(layout.state_features[1].values) == 5
+
+
+def test_requests_are_read_as_the_logs_were(build):
+    rows = [
+        {"n": "unknown" if i == 0 else str(i / 2), "c": i % 2 == 0, "k": 3.0, "a": 0, "r": 0}
+        for i in range(50)
+    ]
+    types = {"n": "continuous", "c": "category", "k": "category"}
+    layout = build(
+        rows, base={"state": list(types), "action": "a", "reward": "r"}, features={"types": types}
+    ).manifest.layout
+    found = _Reader([vars(field) for field in layout.state]).read([{"n": "unknown", "c": "True", "k": "3.0"}])
+    close(found, [[np.nan, layout.state[1].levels.index("true"), 0]])
+
+
 def test_parametric_candidates_are_padded_and_the_action_is_found_among_them(build):
     offers = [[{"price": 1.5, "kind": "a"}, {"price": 2.5, "kind": "b"}], [{"price": 4.0}]]
     rows = [step("one", t, ok=offer, a=offer[-1], done=t == 1) for t, offer in enumerate(offers)]

@@ -176,6 +176,12 @@ def test_propensities_that_cannot_be_right_are_replaced(spoil, note):
     assert np.corrcoef(chosen.values, sample.rows.propensity)[0, 1] > 0.85
 
 
+def test_actions_beyond_clipped_bounds_do_not_discredit_true_densities():
+    sample = problems.sample_of(problems.Steering(logging=(0, 1e3)), 1000, 0, {})
+    narrow = replace(sample, layout=replace(sample.layout, low=(-0.6,), high=(0.6,)))
+    assert choose_propensities([fit_logging_policy(narrow, fold) for fold in (0, 1)]).source == "logged"
+
+
 def test_promotion_on_fitted_propensities_needs_the_setting():
     problem = problems.parametric()
     sample = with_propensity(

@@ -30,6 +30,7 @@ def declared_type(field: Field, types: Mapping[str, str]) -> str | None:
 def leaves(table: Table, paths: Sequence[Path]) -> list[Path]:
     """Expand structs by their type, and lists and maps by what the logs hold."""
     done: set[Path] = set()
+    roots = list(paths)
     while paths:
         values = {path: table.at(path) for path in paths}
         done.update(path for path, value in values.items() if not value.nested)
@@ -38,7 +39,17 @@ def leaves(table: Table, paths: Sequence[Path]) -> list[Path]:
             len(done) + len(paths) <= MAX_FIELDS,
             f"the logs hold more than {MAX_FIELDS:,} features, the limit.",
         )
-    return sorted(done, key=lambda path: [(isinstance(key, str), key) for key in path])
+
+    def place(path: Path) -> tuple[int, list[str | int]]:
+        """In the order asked for, since a simulator's observations are matched by position."""
+        return next(i for i, root in enumerate(roots) if path[: len(root)] == root), natural(Field(path).name)
+
+    return sorted(done, key=place)
+
+
+def natural(name: str) -> list[str | int]:
+    """Sorts x2 before x10."""
+    return [*(int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))), -1, name]
 
 
 def _keys(frame: DataFrame, path: Path, value: Value) -> Sequence[str | int]:
@@ -58,8 +69,12 @@ def survey(table: Table, paths: Sequence[Path], types: Mapping[str, str]) -> tup
     """The fields under `paths`. Strings are categories, and so are ids that a float32 cannot hold."""
     values = {path: table.at(path) for path in leaves(table, paths)}
     declared = {path: declared_type(Field(path), types) for path in values}
-    wide = [path for path, value in values.items() if isinstance(value.type, T.IntegerType | T.LongType)]
-    largest = table.frame.agg(*(F.max(values[path].column) for path in wide)).collect()[0] if wide else []
+    exact = T.IntegerType | T.LongType | T.DoubleType | T.DecimalType  # pandas makes ids with gaps doubles.
+    wide = [
+        path for path, value in values.items() if isinstance(value.type, exact) and isinstance(path[-1], str)
+    ]
+    greatest = (F.max(F.nanvl(values[path].number(), F.lit(0.0))) for path in wide)
+    largest = table.frame.agg(*greatest).collect()[0] if wide else []
     maybe_text = {path for path, most in zip(wide, largest, strict=True) if (most or 0) >= _EXACT_IN_FLOAT32}
     maybe_text |= {path for path, value in values.items() if isinstance(value.type, T.StringType)}
     texts = [
@@ -71,7 +86,10 @@ def survey(table: Table, paths: Sequence[Path], types: Mapping[str, str]) -> tup
         for path, names in zip(texts, found, strict=True)
         if declared[path] or _is_category(Field(path).name, values[path], names)
     }
-    return tuple(Field(path, chosen.get(path)) for path in values)
+    lenient = {
+        path for path, value in values.items() if declared[path] and isinstance(value.type, T.StringType)
+    }
+    return tuple(Field(path, chosen.get(path), path in lenient) for path in values)
 
 
 def levels(frame: DataFrame, texts: Sequence[Column]) -> list[list[str]]:
@@ -93,7 +111,7 @@ def levels(frame: DataFrame, texts: Sequence[Column]) -> list[list[str]]:
 
 def _is_category(name: str, value: Value, texts: list[str]) -> bool:
     if not isinstance(value.type, T.StringType):
-        return len(texts) <= MAX_ENUM_VALUES
+        return len(texts) <= MAX_ENUM_VALUES and all(map(str.isdigit, texts))
     numbers = [text for text in texts if _NUMBER.fullmatch(text)]
     if len(numbers) <= max(MAX_ENUM_VALUES, 0.8 * len(texts)):
         return bool(texts)

@@ -1,5 +1,6 @@
 """Log rows, under the config's column mapping, as steps: fixed columns, and the reason to refuse a bad row."""
 
+import re
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from pyspark.sql import types as T
 
 from pipeline.config import Config, Logs
 from pipeline.data.actions import Actions, encode_actions
-from pipeline.data.fields import declared_type, has_infinity, stored, survey
+from pipeline.data.fields import declared_type, has_infinity, natural, stored, survey
 from pipeline.data.pictures import decoded, survey_pictures
 from pipeline.data.values import NAN, Path, Table, Value, first_reason, padded, strings
 from pipeline.errors import InputError, require, suggestion
@@ -32,7 +33,9 @@ def to_steps(frame: DataFrame, config: Config) -> Steps:
     metrics = [table.scalar(name, "logs.metrics") for name in logs.metrics]
     shown = [table.find(name, "logs.images") for name in logs.images]
     state = survey(
-        table, [path for path in _state_paths(table, logs) if path not in shown], config.features.types
+        table,
+        [path for path in _state_paths(table, logs, config.policy_columns) if path not in shown],
+        config.features.types,
     )
     pictures = survey_pictures(table, shown)
     require(bool(state or pictures), "logs.state: these columns hold no values.")
@@ -128,10 +131,15 @@ def _checks(logs: Logs, layout: Layout, actions: Actions) -> dict[str, Column]:
     return checks
 
 
-def _state_paths(table: Table, logs: Logs) -> list[Path]:
-    """A glob leaves out the columns that have another role: the reward as a feature would be a leak."""
+def _state_paths(table: Table, logs: Logs, policy_columns: list[str]) -> list[Path]:
+    """A glob leaves out the columns that have another role, and those that a derived one is made from."""
     roles = (logs.episode, logs.id, logs.reward, logs.propensity, logs.allowed, logs.terminal, logs.truncated)
-    taken = {name.casefold() for name in (*roles, *logs.action, *logs.metrics) if name}
+    taken = {name.casefold() for name in (*roles, *logs.action, *logs.metrics, *policy_columns) if name}
+    for name, expression in reversed(logs.derive.items()):
+        if name.casefold() in taken:
+            taken |= {
+                quoted or word for quoted, word in re.findall(r"`([^`]+)`|(\w+)", expression.casefold())
+            }
     paths: list[Path] = []
     for name in logs.state:
         require(
@@ -145,7 +153,7 @@ def _state_paths(table: Table, logs: Logs) -> list[Path]:
             c for c in table.types if fnmatchcase(c.casefold(), name.casefold()) and c.casefold() not in taken
         ]
         require(bool(matches), f"logs.state: no column matches {name!r}. {suggestion(name, table.types)}")
-        paths += [(match,) for match in matches]
+        paths += [(match,) for match in sorted(matches, key=natural)]
     return paths
 
 

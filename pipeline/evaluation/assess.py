@@ -4,19 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from pipeline.evaluation.bootstrap import Resamples, percentile_interval
 from pipeline.evaluation.bounds import Quantity
 from pipeline.evaluation.estimators import Estimators
-from pipeline.evaluation.headline import Headline, shared_method
-from pipeline.evaluation.page import Page
+from pipeline.evaluation.headline import Headline, Method, shared_method
+from pipeline.evaluation.page import Page, largest_segments
 from pipeline.evaluation.verdict import Rules, check_guardrail, give_verdict
 from pipeline.evaluation.weights import Weights, effective_sample_size
 from pipeline.schema import Array
 
 Report = dict[str, Any]
-_MAX_SEGMENTS = 12
 
 
 def assess(
@@ -33,7 +30,8 @@ def assess(
         for name, headline in headlines.items():
             report, method = reports[name], headline.method(markov)
             value = headline.quantity(method)
-            gain = headline.quantity(shared_method(method, incumbent.method(markov)), less=incumbent)
+            shared = shared_method(method, incumbent.method(markov))
+            gain = headline.quantity(shared, less=incumbent)
             known, comparable = bool(headline.page.ratio.any()), bool(incumbent.page.ratio.any())
             scores = {
                 "estimate": value.estimate(rules.confidence) if known else None,
@@ -55,7 +53,7 @@ def assess(
                 name, headline, incumbent, gain, rules, fitted=fitted
             )
             report["segments"] = (
-                [] if headline is incumbent else _segments(headline.page, incumbent.page, rules)
+                [] if headline is incumbent else _segments(headline.page, incumbent.page, shared, rules)
             )
     return reports
 
@@ -101,17 +99,24 @@ def _diagnostics(headline: Headline, value: Quantity, rules: Rules) -> Report:
     return report
 
 
-def _segments(page: Page, incumbent: Page, rules: Rules) -> list[Report]:
-    """By each episode's first row. WDR is used, since visit ratios are fitted to all the episodes together."""
-    if page.segment is None:
-        return []
-    labels, code, sizes = np.unique(page.segment[page.first], return_inverse=True, return_counts=True)
+def _segments(page: Page, incumbent: Page, method: Method, rules: Rules) -> list[Report]:
+    def within(whole: Page, inside: Array, resamples: Resamples) -> Headline:
+        part = whole[inside]
+        assert part.segment_visit_ratio is not None
+        part = replace(
+            part, visit_ratio=part.segment_visit_ratio, history_visit_ratio=part.segment_visit_ratio
+        )
+        return Headline(Estimators(Weights(part, resamples)))
+
     segments = []
-    for index in np.argsort(-sizes, kind="stable")[:_MAX_SEGMENTS]:
-        inside = (code == index)[np.cumsum(page.first) - 1]
+    for name, inside in () if page.segment is None else largest_segments(page.segment, page.first):
         resamples = Resamples(page.user[inside])
-        own, rival = (Headline(Estimators(Weights(each[inside], resamples))) for each in (page, incumbent))
+        own, rival = (within(each, inside, resamples) for each in (page, incumbent))
         known = resamples.users > 1 and own.page.ratio.any() and rival.page.ratio.any()
-        gain = own.quantity("wdr", less=rival).estimate(rules.confidence) if known else None
-        segments.append({"name": str(labels[index]), "episodes": int(sizes[index]), "gain": gain})
+        gain = (
+            own.quantity("mdr" if method == "mdr" else "wdr", less=rival).estimate(rules.confidence)
+            if known
+            else None
+        )
+        segments.append({"name": name, "episodes": own.weights.episodes, "gain": gain})
     return segments

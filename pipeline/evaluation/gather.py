@@ -7,7 +7,7 @@ import torch
 
 from pipeline.core.transitions import is_last, transitions
 from pipeline.evaluation.fitted_q import fit_q
-from pipeline.evaluation.page import Page
+from pipeline.evaluation.page import Page, largest_segments
 from pipeline.evaluation.sample import LOGGED, Sample
 from pipeline.evaluation.visit_ratio import visit_ratios, whitened, with_history
 from pipeline.schema import Array
@@ -48,15 +48,19 @@ def gather(sample: Sample, fold: int, propensity: Array) -> dict[str, Gathered]:
     first = np.roll(last, 1)
     sequence_number = np.arange(len(row)) - np.flatnonzero(first)[np.cumsum(first) - 1]
     basis = whitened(features) if discount.any() else None
+    segment = rows.extra["segment"][row] if "segment" in rows.extra else None
     gathered = {}
     for index, name in enumerate([*known, *blind]):
         probability, policy = probabilities[name][mine], known.get(name)
         ratio = probability / propensity[mine]
-        visits = history_visits = np.ones(len(row))
+        visits = history_visits = segment_visits = np.ones(len(row))
         if basis is not None:
-            states = (basis[now], basis[following])
-            visits = visit_ratios(*states, ratio, discount, first)
-            history_visits = visit_ratios(*with_history(*states, ratio, first), ratio, discount, first)
+            flow = (basis[now], basis[following], ratio, discount, first)
+            visits = visit_ratios(*flow)
+            history_visits = visit_ratios(*with_history(*flow[:3], first), *flow[2:])
+            segment_visits = visits.copy()
+            for _, inside in () if segment is None else largest_segments(segment, first):
+                segment_visits[inside] = visit_ratios(*(column[inside] for column in flow))
         page = Page(
             episode=episode,
             sequence_number=sequence_number,
@@ -76,7 +80,8 @@ def gather(sample: Sample, fold: int, propensity: Array) -> dict[str, Gathered]:
             other_bandwidths=_other_bandwidths(sample, policy)[row]
             if policy is not None and policy.ndim == 3
             else None,
-            segment=rows.extra["segment"][row] if "segment" in rows.extra else None,
+            segment=segment,
+            segment_visit_ratio=None if segment is None else segment_visits,
         )
         gathered[name] = Gathered(
             page, bool(converged[index]), _action_totals(sample, name, row, pool.action.numpy())

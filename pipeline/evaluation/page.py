@@ -3,7 +3,7 @@
 No field has a column per action, so a page's size does not depend on how many there are.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
@@ -12,6 +12,15 @@ import numpy as np
 from pipeline.core.transitions import is_last, returns_to_go
 from pipeline.errors import PipelineError
 from pipeline.schema import Array
+
+_MAX_SEGMENTS = 12
+
+
+def largest_segments(segment: Array, first: Array) -> Iterator[tuple[str, Array]]:
+    """Each one's name and its rows [n] bool. An episode belongs to the segment of its first row."""
+    labels, code, sizes = np.unique(segment[first], return_inverse=True, return_counts=True)
+    for index in np.argsort(-sizes, kind="stable")[:_MAX_SEGMENTS]:
+        yield str(labels[index]), (code == index)[np.cumsum(first) - 1]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +42,7 @@ class Page:
     history_visit_ratio: Array  # [n] The same, with the recent past counted as part of the state.
     other_bandwidths: Array | None = None  # [n, 2] Continuous: `probability` at half and twice the spread.
     segment: Array | None = None  # [n]
+    segment_visit_ratio: Array | None = None  # [n] `visit_ratio`, fitted within the row's segment.
     logged_value: Array | None = None  # [n, K] Filled by `compute_values`.
 
     def __len__(self) -> int:

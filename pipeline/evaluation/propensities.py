@@ -52,7 +52,7 @@ def fit_logging_policy(sample: Sample, fold: int) -> Fit:
     return Fit(
         position,
         sample.logged_propensity()[row],
-        torch.cat(fitted).double().numpy(),
+        torch.cat(fitted).double().numpy() * sample.layout.within_bounds(sample.rows.action[row]),
         np.zeros(len(row), int) if continuous else sample.rows.action[row],
         expected.numpy(),
         has_choice=not continuous and bool((sample.rows.allowed[row].sum(1) > 1).any()),

@@ -79,6 +79,8 @@ def give_verdict(
 
 
 def _advice(policy: Headline, gain: Quantity, tail: float) -> str:
+    if not gain.main.leverage.any():
+        return "It acts exactly as the incumbent does."
     margin = abs(gain.value) - gain.main.slack[int(gain.value < 0)]
     if gain.main.slack.any() and margin <= 0:
         whose = f"About {policy.unsupported:.0%} of its" if policy.unsupported else "Some of the champion's"

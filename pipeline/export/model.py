@@ -34,14 +34,20 @@ class Model:
         require(own.pictures in ((), layout.pictures), f"{name} takes other pictures than the logs have.")
         same = [f.path for f in own.action_fields] == [f.path for f in layout.action_fields]
         require(same or own.kind != "continuous", f"{name} has other action dimensions than the logs.")
-        require(
-            len(self.absent_features(layout)) < max(1, len(own.state)),
-            f"the logs have none of the features of {name}.",
-        )
+        for ours, theirs in ((own.state, layout.state), (own.action_fields, layout.action_fields)):
+            shared = {field.path for field in ours} & {field.path for field in theirs}
+            require(
+                bool(shared) or not ours,
+                f"the logs have none of these features of {name}: {', '.join(f.name for f in ours[:10])}.",
+            )
 
     def absent_features(self, layout: Layout) -> list[str]:
-        present = {field.path for field in layout.state}
-        return [field.name for field in self.layout.state if field.path not in present]
+        present = {field.path for field in (*layout.state, *layout.action_fields)}
+        return [
+            field.name
+            for field in (*self.layout.state, *self.layout.action_fields)
+            if field.path not in present
+        ]
 
     def policy(self, rows: Rows, layout: Layout) -> Array:
         """What it would serve in each row, in `layout`'s terms (see `core.policies`)."""
@@ -59,12 +65,18 @@ class Model:
         if own.kind == "parametric":
             raw["candidates"] = _translate(raw["candidates"], layout.action_fields, own.action_fields)
             return decider.run(**raw)[0]
-        # An action that the logs no longer have is not allowed, and one that is new is never chosen.
+        # It never chooses an action that is new to it. One that it knows and the logs lack is still served,
+        # unless the rows list what is allowed, so its probability goes in one more column.
         _, theirs, ours = np.intersect1d(layout.actions, own.actions, return_indices=True)
-        allowed, policy = np.zeros((len(offered), own.choices), bool), np.zeros(offered.shape, np.float32)
+        allowed = np.full((len(offered), own.choices), not layout.allowed_path)
         allowed[:, ours] = offered[:, theirs]
-        policy[:, theirs] = decider.run(**raw | {"allowed": allowed})[0][:, ours]
-        return policy * allowed.any(1, keepdims=True)
+        served = decider.run(**raw | {"allowed": allowed})[0] * allowed.any(1, keepdims=True)
+        policy = np.zeros(offered.shape, np.float32)
+        policy[:, theirs] = served[:, ours]
+        lacking = np.delete(served, ours, 1)
+        return (
+            np.column_stack([policy, lacking.sum(1)]) if lacking.size and not layout.allowed_path else policy
+        )
 
 
 def raw_inputs(rows: Rows, index: Array, stacks: Array) -> dict[str, Array]:

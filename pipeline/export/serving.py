@@ -6,6 +6,7 @@ import io
 import json
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from datetime import UTC, date, datetime
 from pathlib import Path
@@ -182,6 +183,7 @@ class _Reader:
         self.codes = [
             None if f["levels"] is None else {t: i for i, t in enumerate(f["levels"])} for f in fields
         ]
+        self.lenient = {tuple(field["path"]) for field in fields if field["lenient"]}
         self.columns = list(dict.fromkeys(str(path[0]) for path in self.paths))
 
     def read(self, records: Sequence[Mapping[str, Any]]) -> Array:
@@ -190,12 +192,13 @@ class _Reader:
         for row, path, codes in zip(matrix, self.paths, self.codes, strict=True):
             values = _children(parents[path[:-1]], path[-1]) if path[:-1] else _column(records, str(path[0]))
             if codes is not None:
-                row[:] = [
-                    math.nan if (name := text(value)) is None else codes.get(name, -1) for value in values
-                ]
+                row[:] = [_code(value, codes, math.nan) for value in values]
                 continue
             with np.errstate(over="ignore"):
-                row[:] = [value if type(value) is float else _number(value, path) for value in values]
+                row[:] = [
+                    value if type(value) is float else _number(value, path, path in self.lenient)
+                    for value in values
+                ]
         for field in np.flatnonzero(np.isinf(matrix).any(1)):
             raise RequestError(
                 f"the feature {'.'.join(map(str, self.paths[field]))!r} is infinite in a request"
@@ -256,6 +259,15 @@ def text(value: Any) -> str | None:
     )
 
 
+def _code(value: Any, codes: Mapping[str, int], missing: float) -> float:
+    """-1 for a name that is not known. A CSV cell may spell a number or a boolean as 3.0 or True."""
+    if (name := text(value)) is None:
+        return missing
+    if name not in codes and re.fullmatch(r"(?i)true|false|-?\d+\.0+", name):
+        name = name.lower().partition(".")[0]
+    return codes.get(name, -1)
+
+
 def _absent(value: Any) -> bool:
     return (
         value is None
@@ -264,7 +276,7 @@ def _absent(value: Any) -> bool:
     )
 
 
-def _number(value: Any, path: Keys) -> float:
+def _number(value: Any, path: Keys, lenient: bool) -> float:
     try:
         if isinstance(value, str):
             word = value.strip().lower()
@@ -280,6 +292,8 @@ def _number(value: Any, path: Keys) -> float:
             return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
         return float(value)
     except (TypeError, ValueError):
+        if lenient:
+            return math.nan
         raise RequestError(
             f"the feature {'.'.join(map(str, path))!r} must be a number, not {value!r:.80}"
         ) from None

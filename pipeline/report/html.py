@@ -17,7 +17,7 @@ from pipeline.storage import atomically
 ESTIMATORS = {
     "wdr": "Weighted doubly robust",
     "mdr": "Marginalised doubly robust",
-    "history_mdr": "The same, with recent history",
+    "history_mdr": "Marginalised, with history",
     "dr": "Doubly robust",
     "magic": "MAGIC",
     "snips": "Self-normalised IPS",
@@ -100,6 +100,7 @@ def _action_mix(manifest: Manifest, result: Mapping[str, Any]) -> dict[str, Any]
         }
     else:
         labels = list(layout.actions) or [f"candidate {index}" for index in range(layout.choices)]
+        labels = [*labels, "(not in the logs)"][: max(map(len, mixes.values()))]
         cells = {name: [(share, f"{share:.1%}") for share in mix] for name, mix in mixes.items()}
     shown = sorted(np.argsort(-np.ptp([*mixes.values()], axis=0), kind="stable")[:_ACTIONS_SHOWN])
     rows = [(labels[index], [column[index] for column in cells.values()]) for index in shown]

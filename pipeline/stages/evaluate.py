@@ -1,7 +1,9 @@
 """A dataset and some policies to the held-out sample that judges them."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from pipeline.schema import Array, Ending, Layout, Rows, policy_column
 from pipeline.stages.plan import discounting
 from pipeline.training.pool import bytes_per_row
 
+CHAMPION = "champion"
 PolicyFunction = Callable[[Rows, Layout], Array]
 _FLAT = 1e3  # A Gaussian this many times as wide as its bounds is uniform.
 
@@ -42,11 +45,42 @@ def reference_policies(
     return functions
 
 
-def unseen_share(config: Config, models: list[Model]) -> float:
-    """Episodes whose draw is below this trained none of the models, even if `evaluate.holdout` has grown."""
-    files = set(map(str, log_files(config.logs)))
-    trained_here = [model.description for model in models if files & set(model.description["log_files"])]
-    return float(min([config.holdout, *(description["holdout"] for description in trained_here)]))
+def provenance(config: Config) -> dict[str, Any]:
+    """Stored with a model, so that later runs know which episodes it has seen."""
+    logs = config.logs
+    key = logs.episode or logs.id
+    split_by = (
+        [key, logs.derive.get(key)]
+        if key
+        else [logs.state, logs.images, logs.action, logs.reward, logs.derive]
+    )
+    files = [mark for file in log_files(logs) for mark in (str(file), f"{file.name} {file.stat().st_size}")]
+    return {"holdout": config.holdout, "split_by": split_by, "log_files": files}
+
+
+def unseen_share(config: Config, models: Mapping[str, Model]) -> tuple[float, list[str]]:
+    """Episodes whose draw is below this trained none of the models. Also returns what the user should know."""
+    now, share, notes = provenance(config), config.holdout, []
+    for name, model in models.items():
+        then = model.description
+        same_files = not set(now["log_files"]).isdisjoint(then["log_files"])
+        # A promotion must not hang on recognising files, which may have been moved or compacted.
+        if same_files or (name == CHAMPION and config.holdout < 1):
+            share = min(share, then["holdout"])
+        if same_files and now["split_by"] != then["split_by"]:
+            problem = f"{name} was trained on these logs when other settings identified their episodes, so it has seen some that are now held out"
+            require(
+                name == CHAMPION,
+                f"{problem}. Judge it on newer logs, or under the settings that it was trained with.",
+            )
+            notes.append(
+                f"The {problem}. That flatters it, and makes it harder to replace. Set logs.id to avoid this."
+            )
+    if share < config.holdout:
+        notes.append(
+            f"Only {share:.0%} of the episodes were used, since a model being judged was trained on the rest."
+        )
+    return share, notes
 
 
 def load_sample(
@@ -62,10 +96,19 @@ def load_sample(
         rows = rows[rows.extra["draw"] < share]
     if not rows:
         return None
+    outputs = {name: policy(rows, layout) for name, policy in policies.items()}
+    outputs = {name: _completed(output, rows) for name, output in outputs.items()}
+    if any(output.ndim == 2 and output.shape[1] > layout.choices for output in outputs.values()):
+        # Some model takes actions that the logs lack. Together, they are one more action that is never logged.
+        layout = replace(layout, choices=layout.choices + 1)
+        outputs = {
+            n: np.pad(o, [(0, 0), (0, layout.choices - o.shape[1])]) if o.ndim == 2 else o
+            for n, o in outputs.items()
+        }
+        shape = (len(rows), layout.choices)
+        rows = replace(rows, allowed=np.ones(shape, bool), candidates=np.zeros((*shape, 0), np.float32))
     # As columns, they follow their rows into windows. A policy sees the frames from before its window.
-    rows.extra.update(
-        {f"output {name}": _completed(policy(rows, layout), rows) for name, policy in policies.items()}
-    )
+    rows.extra.update({f"output {name}": output for name, output in outputs.items()})
     if horizon and rows.acted.any():
         length = seconds(horizon) if isinstance(horizon, str) else horizon
         until = _observed_until(rows, manifest.end_time) if isinstance(horizon, str) else None
@@ -85,8 +128,7 @@ def _observed_until(rows: Rows, end_of_logs: float) -> Array:
 
 def _completed(policy: Array, rows: Rows) -> Array:
     """Where a policy has no answer, as when its one action is not allowed, it picks among the allowed alike."""
-    if policy.ndim == 2:
-        silent = ~policy.any(1)
+    if policy.ndim == 2 and (silent := ~policy.any(1)).any():
         policy[silent] = rows.allowed[silent] / np.maximum(rows.allowed[silent].sum(1, keepdims=True), 1)
     return policy
 

@@ -18,6 +18,17 @@ from pipeline.storage import key_of
 from pipeline.training.learner import Schedule
 from pipeline.training.pool import bytes_per_row, describe
 
+_MOST_FRAMES = 32_768  # In a batch of episodes, which are all padded to the longest.
+_DEFAULTS: dict[str, dict[str, object]] = {
+    "careful": {"algorithm": "cql", "alpha": 1.0},
+    "balanced": {"algorithm": "cql", "alpha": 0.2},
+    "bold": {"algorithm": "dqn"},
+}
+_CONTINUOUS_DEFAULTS: dict[str, dict[str, object]] = {
+    "careful": {"algorithm": "td3_bc", "bandwidth": 0.25},
+    "bold": {"algorithm": "iql"},
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
@@ -42,8 +53,9 @@ class Job:
 
 
 def default_candidates(kind: ActionKind) -> list[Candidate]:
-    names = ["bc"] if kind == "continuous" else ["bc", "dqn"]
-    return [Candidate(name=name, algorithm=name) for name in names]
+    """At several distances from the logging policy: a near one can be proved better when a bold one cannot."""
+    chosen = _CONTINUOUS_DEFAULTS if kind == "continuous" else _DEFAULTS
+    return [Candidate.model_validate({"name": name, **settings}) for name, settings in chosen.items()]
 
 
 def discounting(config: Config, dataset: Dataset) -> Discounting:
@@ -102,6 +114,7 @@ def plan(config: Config, dataset: Dataset) -> list[Job]:
         )
         if "episodes" in implementation.batches and not candidate.batch_size:
             batch_size = int(np.clip(batch_size / problem.episode_length, 8, 256))
+            batch_size = max(1, min(batch_size, _MOST_FRAMES // dataset.manifest.counts["longest_episode"]))
         per_worker = math.ceil(batch_size / max(1, train.workers))
         schedule = Schedule(steps=steps, batch_size=per_worker, discounting=own, seed=config.seed)
         made_from = (
@@ -142,8 +155,12 @@ def _check_data(
     if candidate.settings.needs_propensities:
         missing = counts["rows_without_propensity"]
         require(not missing, f"{who} {NEEDS_PROPENSITIES}, and {missing:,} rows have none.")
+        layout = dataset.manifest.layout
+        unit_box = bool(layout.low) and math.isclose(
+            np.subtract(layout.high, layout.low).prod(), 1, rel_tol=0.01
+        )
         require(
-            not (sample.propensity[sample.acted] == 1).all(),
+            unit_box or not (sample.propensity[sample.acted] == 1).all(),
             f"{who} {NEEDS_PROPENSITIES}, and they are all 1.",
         )
 

@@ -69,6 +69,7 @@ def _write(spark: SparkSession, config: Config, folder: Path, set_aside: Path) -
         "rows_without_propensity",
     ):
         counts[name] = sum(summary[name] for summary in summaries)
+    counts["longest_episode"] = max(summary.longest for summary in summaries)
     require(
         counts["transitions"] > 0,
         "the logs hold no transition: every episode has one row, and none is terminal.",
@@ -145,6 +146,7 @@ def _summarize(written: DataFrame, layout: Layout) -> list[Row]:
             F.count_if(ending == int(Ending.RUNNING)).alias("unfinished_episodes"),
             F.count_if((F.col("ordinal") == 0) & ~transition).alias("episodes_without_transition"),
             F.count_if(acted & F.isnan("propensity")).alias("rows_without_propensity"),
+            (F.max("ordinal") + 1).alias("longest"),
             F.max("sequence_number").alias("end"),
             F.array(*map(F.min, dimensions)).alias("low"),
             F.array(*map(F.max, dimensions)).alias("high"),

@@ -35,7 +35,7 @@ def describe_training(job: Job, run_id: str) -> Result:
         "run_id": run_id,
         "steps": progress["step"],
         "updates_per_second": progress["step"] / progress["seconds"],
-        "resumed_from_step": progress["resumed_from_step"],
+        "resumed_from_step": progress.get("resumed_from_step", 0),
     }
 
 

@@ -8,15 +8,15 @@ import torch
 import torch.distributed as dist
 
 from pipeline.config import Config
-from pipeline.data.logs import log_files
 from pipeline.data.reader import Dataset
 from pipeline.errors import PipelineError
 from pipeline.export.graph import export
 from pipeline.schema import Rows
+from pipeline.stages.evaluate import provenance
 from pipeline.stages.plan import Job, pool_rows
 from pipeline.storage import write_json
 from pipeline.training import checkpoint
-from pipeline.training.learner import Learner, build
+from pipeline.training.learner import CHUNK, Learner, build
 from pipeline.training.pool import Pool
 from pipeline.training.shard import Shard
 
@@ -30,11 +30,15 @@ def train(config: Config, dataset: Dataset, jobs: list[Job], device: torch.devic
         example = dataset.read(
             next(part for part in dataset.manifest.split(heldout=False) if part.transitions)
         )
-        provenance = {"holdout": config.holdout, "log_files": list(map(str, log_files(config.logs)))}
         for job, trainee in zip(jobs, trainees, strict=True):
             names = {"version": f"{job.name}-{job.folder.name[:8]}", "algorithm": job.algorithm}
             export(
-                trainee.learner.algorithm, dataset.manifest.layout, example, job.policy, **names, **provenance
+                trainee.learner.algorithm,
+                dataset.manifest.layout,
+                example,
+                job.policy,
+                **names,
+                **provenance(config),
             )
 
 
@@ -98,7 +102,9 @@ class Trainee:
             "seconds": 0.0,
             "curves": [],
         }
-        self.progress |= {"step": self.learner.step, "resumed_from_step": self.learner.step}
+        self.progress["step"] = self.learner.step
+        if not job.start or self.learner.step >= job.start + CHUNK:  # Else it is only the next online round.
+            self.progress["resumed_from_step"] = self.learner.step
         usable = heldout is not None and heldout.starts_transition.any()
         self.heldout = (
             Pool(heldout, dataset.manifest.layout, job.problem, device) if heldout and usable else None

@@ -50,7 +50,11 @@ class Learner:
         capture: bool = True,
     ) -> None:
         self.algorithm, self.schedule, self.device = algorithm.to(device).train(), schedule, device
-        self.parallel, self.capture, self.step = parallel, capture and device.type == "cuda", 0
+        self.parallel, self.step = parallel, 0
+        # A phase that splits its batch may take thousands of steps in a chunk: too many for a graph.
+        self.capture = (
+            capture and device.type == "cuda" and not any(phase.split for phase in algorithm.phases)
+        )
         self._paces = torch.tensor(
             [phase.pace for phase in algorithm.phases], dtype=torch.float32, device=device
         )

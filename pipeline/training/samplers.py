@@ -97,13 +97,13 @@ class FrameSampler:
         def frames(values: Array, on_boundary: Array | float) -> Tensor:
             return pool.put(np.insert(values, after, on_boundary))
 
+        propensity = rows.propensity[steps.row] * pool.density_factor
+        possible = pool.layout.within_bounds(rows.action[steps.row])
         self.row = frames(steps.row, steps.next_row[last])
         self.columns = {
             "step_type": frames(np.where(first, StepType.FIRST, StepType.MID), StepType.LAST),
             "next_step_type": frames(np.where(last, StepType.LAST, StepType.MID), StepType.FIRST),
-            "policy_info": frames(
-                np.nan_to_num(rows.propensity[steps.row] * pool.density_factor, nan=1), 1
-            ).float(),
+            "policy_info": frames(np.where(possible, np.nan_to_num(propensity, nan=1), 1e30), 1).float(),
             "reward": frames(steps.outcome[:, 0] / pool.problem.scale[0], 0).float(),
             "discount": frames(steps.discount, 0).float(),
         }
