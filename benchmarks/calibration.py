@@ -92,9 +92,7 @@ def main():
     records = pd.concat(every)
     print("\nShares, and root mean square errors from `headline` on:")
     print(summarize(records, "problem"))
-    print(
-        f"{records.covered.sum()} of {len(records)} values and {records.gain_covered.sum()} gains are covered."
-    )
+    print(f"{records.covered.sum()} of {len(records)} values and {records.gain_covered.sum()} gains are covered.")
 
 
 if __name__ == "__main__":

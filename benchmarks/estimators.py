@@ -43,9 +43,7 @@ def obp():
         "estimated_rewards_by_reg_model": model[..., None],
     }
     for name, theirs in run_peer("obp", "", given).items():
-        print(
-            f"{name}: {ours[name][0]:.12f} here, {theirs:.12f} in obp, {abs(ours[name][0] / theirs - 1):.0e} apart"
-        )
+        print(f"{name}: {ours[name][0]:.12f} here, {theirs:.12f} in obp, {abs(ours[name][0] / theirs - 1):.0e} apart")
 
 
 def fqe(draws=3):
@@ -74,10 +72,7 @@ def speed(rows=1_000_000):
             np.arange(rows) % length,
             page_of([{"reward": [0], "ratio": [1]}])[np.zeros(rows, int)],
         )
-        noise = {
-            name: random.normal(size=(rows, 1))
-            for name in ("reward", "q", "v", "model_reward", "policy_reward")
-        }
+        noise = {name: random.normal(size=(rows, 1)) for name in ("reward", "q", "v", "model_reward", "policy_reward")}
         shape = {
             "episode": np.arange(rows) // length,
             "user": np.arange(rows) // length,
@@ -96,7 +91,8 @@ def speed(rows=1_000_000):
             Rules(),
         )
         print(
-            f"{rows:,} rows in episodes of {length}: {time.perf_counter() - start:.1f} s for a policy and the incumbent",
+            f"{rows:,} rows in episodes of {length}: {time.perf_counter() - start:.1f} "
+            "s for a policy and the incumbent",
             flush=True,
         )
 

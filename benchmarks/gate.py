@@ -21,9 +21,7 @@ def arms(logging, reward, noise):
     """A bandit with 50 contexts, in which the arms' worth does not depend on the context."""
     features = np.random.default_rng(0).normal(size=(50, 3))
     logging, reward = (np.broadcast_to(x, (50, len(reward))).astype(float) for x in (logging, reward))
-    return problems.Tabular(
-        features=features, start=np.full(50, 0.02), logging=logging, reward=reward, noise=noise
-    )
+    return problems.Tabular(features=features, start=np.full(50, 0.02), logging=logging, reward=reward, noise=noise)
 
 
 def without_effect(problem):
@@ -66,9 +64,7 @@ def promotes(case, seed):
 
 
 def ever_promotes(case, seed):
-    return any(
-        night(case, 10_000 + seed * NIGHTS + k, attempt=k + 1, episodes=500)["winner"] for k in range(NIGHTS)
-    )
+    return any(night(case, 10_000 + seed * NIGHTS + k, attempt=k + 1, episodes=500)["winner"] for k in range(NIGHTS))
 
 
 @functools.cache
@@ -126,15 +122,14 @@ def main():
     args = parser.parse_args()
     bandits = ["equal_arms", "rare_noisy_action", "no_exploration"]
     with get_context("spawn").Pool(args.processes) as pool:
-        for case in {"null": [*bandits, "equal_mdp"], "nights": bandits, "power": ["bandit", "masked"]}[
-            args.what
-        ]:
+        for case in {"null": [*bandits, "equal_mdp"], "nights": bandits, "power": ["bandit", "masked"]}[args.what]:
             if args.what == "power":
                 power(pool, case, args.runs)
                 continue
             trial = promotes if args.what == "null" else ever_promotes
             print(
-                f"{case}: {sum(pool.starmap(trial, [(case, seed) for seed in range(args.runs)]))} of {args.runs} promote",
+                f"{case}: {sum(pool.starmap(trial, [(case, seed) for seed in range(args.runs)]))} "
+                f"of {args.runs} promote",
                 flush=True,
             )
 

@@ -68,13 +68,9 @@ def transforms(_):
                 hidden=[64, 64],
                 returns=name,
             )
-            curves.append(
-                [learner.advance(step) or true_value(world, learner.algorithm, layout) for step in marks]
-            )
+            curves.append([learner.advance(step) or true_value(world, learner.algorithm, layout) for step in marks])
         (line,) = axes.plot(marks, np.mean(curves, 0), label=name)
-        axes.fill_between(
-            marks, np.min(curves, 0), np.max(curves, 0), color=line.get_color(), alpha=0.12, linewidth=0
-        )
+        axes.fill_between(marks, np.min(curves, 0), np.max(curves, 0), color=line.get_color(), alpha=0.12, linewidth=0)
         show(name, np.array(curves)[:, -1])
     axes.axhline(world.value(world.logging), color="grey", linestyle="--", label="logging policy")
     axes.axhline(world.value(world.best()), color="grey", linestyle=":", label="best policy")
@@ -95,10 +91,7 @@ def trained(folder, logs, candidates, seed, **train):
         "logs": logs,
         "train": {"workers": 0, "candidates": candidates, **train},
     }
-    return {
-        policy["name"]: Path(policy["model"])
-        for policy in driver.run(load_config(config), "train")["policies"]
-    }
+    return {policy["name"]: Path(policy["model"]) for policy in driver.run(load_config(config), "train")["policies"]}
 
 
 def played(simulator, model, seed, episodes=ROLLOUTS):
@@ -116,9 +109,7 @@ def cartpole(folder):
     for seed in SEEDS:
         collected("CartPole-v1", folder / f"logs-{seed}", None, 50, seed)
         overrides = [f"logs.path={folder}/logs-{seed}", f"output={folder}/run", f"seed={seed}"]
-        (policy,) = driver.run(load_config(ROOT / "conf" / "cartpole_online.yaml", overrides), "train")[
-            "policies"
-        ]
+        (policy,) = driver.run(load_config(ROOT / "conf" / "cartpole_online.yaml", overrides), "train")["policies"]
         returns.append(played("CartPole-v1", Path(policy["model"]), seed, 100))
     show("online reinforce", returns)
 
@@ -129,10 +120,7 @@ def mixed_pendulum_logs(folder):
     teachers = trained(
         folder,
         logs,
-        [
-            {"name": str(n), "algorithm": "sac", "steps": n, "bandwidth": 0.3, "hidden": [128, 128]}
-            for n in (600, 4000)
-        ],
+        [{"name": str(n), "algorithm": "sac", "steps": n, "bandwidth": 0.3, "hidden": [128, 128]} for n in (600, 4000)],
         0,
     )
     parts = [collected(PENDULUM, folder / "mixed", model, 50, 1) for model in (None, *teachers.values())]
@@ -171,17 +159,13 @@ def pixels(folder):
         {"name": name, "algorithm": "pisac", "hidden": [64, 64], "gamma": 0.8, **settings}
         for name, settings in variants.items()
     ]
-    models = [
-        trained(folder, logs | {"frames": 2}, candidates, seed, steps=800, batch_size=64) for seed in SEEDS
-    ]
+    models = [trained(folder, logs | {"frames": 2}, candidates, seed, steps=800, batch_size=64) for seed in SEEDS]
     for name in variants:
         show(name, [played(REACH, models[seed][name], seed, 200) for seed in SEEDS])
 
 
 if __name__ == "__main__":
     task = globals()[sys.argv[1]]
-    place = Path(
-        sys.argv[2] if sys.argv[2:] else ROOT / "runs" / sys.argv[1].removesuffix("_peer")
-    ).absolute()
+    place = Path(sys.argv[2] if sys.argv[2:] else ROOT / "runs" / sys.argv[1].removesuffix("_peer")).absolute()
     with nullcontext() if task in (known, transforms) else spark_session(place / "spark.log"):
         task(place)

@@ -30,9 +30,7 @@ def layout_for(rows, kind="discrete", **more):
         more["action_fields"], more["action_features"] = describe(rows.candidates)
     choices = rows.allowed.shape[1]
     names = tuple(map(str, range(choices))) if kind == "discrete" else ()
-    return Layout(
-        kind=kind, state=state, state_features=state_features, choices=choices, actions=names, **more
-    )
+    return Layout(kind=kind, state=state, state_features=state_features, choices=choices, actions=names, **more)
 
 
 def in_episode_order(steps):
@@ -97,9 +95,7 @@ class Tabular:
     def states(self, index):
         """Rows in the given states, where nothing has happened."""
         n = len(index)
-        described = (
-            np.zeros((n, self.reward.shape[1], 0)) if self.candidates is None else self.candidates[index]
-        )
+        described = np.zeros((n, self.reward.shape[1], 0)) if self.candidates is None else self.candidates[index]
         return Rows(
             state=self.features[index].astype(np.float32),
             action=np.zeros(n, int),
@@ -125,12 +121,8 @@ class Tabular:
             done, mean = after == onward.shape[1], self.reward[state, action]
             if self.paid_at_end:
                 mean = done * mean / np.maximum(stopping, 1e-12)
-            reward = (
-                random.random(len(mean)) < mean if self.noise is None else random.normal(mean, self.noise)
-            )
-            ending = np.where(
-                done, Ending.TERMINAL, np.where(len(steps) + 1 >= limit[episode], Ending.TRUNCATED, 0)
-            )
+            reward = random.random(len(mean)) < mean if self.noise is None else random.normal(mean, self.noise)
+            ending = np.where(done, Ending.TERMINAL, np.where(len(steps) + 1 >= limit[episode], Ending.TRUNCATED, 0))
             steps.append(
                 replace(
                     self.states(state),
@@ -173,9 +165,7 @@ class Steering:
         episode, x, steps = np.arange(episodes), random.normal(0, 1, episodes), []
         while n := len(episode):
             state = np.column_stack([x, random.normal(size=n)]).astype(np.float32)
-            gaussian = Gaussian.of(
-                torch.tensor(policy(state) if callable(policy) else self.gaussians(policy, state))
-            )
+            gaussian = Gaussian.of(torch.tensor(policy(state) if callable(policy) else self.gaussians(policy, state)))
             action = gaussian.sample(torch.tensor(random.normal(size=(n, 1)), dtype=torch.float32))
             push, done = action.numpy()[:, 0], random.random(n) < 0.2
             steps.append(

@@ -15,9 +15,7 @@ from pipeline.training.learner import Learner, Schedule, build
 from pipeline.training.pool import Pool, describe
 
 
-def learner_for(
-    algorithm, rows, layout, gamma, *, steps, batch_size, seed=0, device="cpu", options=None, **settings
-):
+def learner_for(algorithm, rows, layout, gamma, *, steps, batch_size, seed=0, device="cpu", options=None, **settings):
     candidate = Candidate(name=algorithm, algorithm=algorithm, **settings)
     discounting = Discounting(gamma, n_step=settings.get("n_step", 1))
     problem, device = describe(layout, rows, discounting), torch.device(device)
@@ -38,13 +36,9 @@ def true_value(world, algorithm, layout):
     """Of the policy as it would be served."""
     served = ServedPolicy(algorithm, layout).eval()
     if isinstance(world, Steering):
-        return world.value(
-            lambda state: in_scaled_units(served(torch.tensor(state))[0].numpy(), layout), 20_000
-        )
+        return world.value(lambda state: in_scaled_units(served(torch.tensor(state))[0].numpy(), layout), 20_000)
     states = world.states(np.arange(len(world.start)))
-    return world.value(
-        served(*(torch.tensor(getattr(states, name)) for name in served.inputs))[0].double().numpy()
-    )
+    return world.value(served(*(torch.tensor(getattr(states, name)) for name in served.inputs))[0].double().numpy())
 
 
 def learned_value(world, episodes, algorithm, seed=0, **settings):
@@ -59,9 +53,7 @@ def learned_value(world, episodes, algorithm, seed=0, **settings):
 def with_pictures(rows, layout, size=19):
     """The first feature, also drawn as the place of a bright column."""
     column = np.clip(size / 2 + 3 * rows.state[:, 0], 0, size - 1).astype(int)
-    picture = np.broadcast_to(
-        255 * (np.arange(size) == column[:, None, None, None]), (len(rows), 1, size, size)
-    )
+    picture = np.broadcast_to(255 * (np.arange(size) == column[:, None, None, None]), (len(rows), 1, size, size))
     return replace(rows, picture=picture.astype(np.uint8)), replace(
         layout, pictures=(Picture(("picture",), 1, size, size),), frames=2
     )

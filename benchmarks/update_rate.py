@@ -96,8 +96,7 @@ def main(device, *names, seconds=3):
             ours = our_rate(name, rows, layout, batch_size, torch.device(device), seconds)
             options = {"config": config, "batch_size": batch_size, "device": device, "seconds": seconds}
             theirs = max(
-                run_peer("d3rlpy", "rate", arrays, compiled=mode, **options)
-                for mode in {False, device == "cuda"}
+                run_peer("d3rlpy", "rate", arrays, compiled=mode, **options) for mode in {False, device == "cuda"}
             )
             print(
                 f"{name}, batch {batch_size}: {ours:,.0f} here, {theirs:,.1f} in d3rlpy, {ours / theirs:.1f}x",

@@ -21,13 +21,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The YAML file that describes the run.")]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=500.")
-]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=500.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
-Registry = Annotated[
-    Path | None, typer.Option("--config", help="Look a model URI up where this config tracks.")
-]
+Registry = Annotated[Path | None, typer.Option("--config", help="Look a model URI up where this config tracks.")]
 _BATCH = 4096
 
 
@@ -74,9 +70,7 @@ app.command("run", help="Preprocess, train, evaluate and promote, skipping what 
 app.command("preprocess", help="Turn the logs into a Petastorm dataset.")(_up_to("preprocess"))
 app.command("train", help="Go as far as training the candidates.")(_up_to("train"))
 app.command("evaluate", help="Go as far as the verdicts and the report; promote nothing.")(_up_to("evaluate"))
-app.command("promote", help="Act on the verdicts, first running any stage that has not run.")(
-    _up_to("promote")
-)
+app.command("promote", help="Act on the verdicts, first running any stage that has not run.")(_up_to("promote"))
 
 
 @app.command()
@@ -108,9 +102,7 @@ def _model_folder(model: str, config: Path | None, scratch: Path) -> Path:
 def collect(
     simulator: Annotated[str, typer.Argument(help="A Gymnasium id, such as CartPole-v1, or module:id.")],
     output: Annotated[Path, typer.Argument(help="A folder. Other policies' and seeds' logs in it are kept.")],
-    model: Annotated[
-        str | None, typer.Option(help="A model's folder or MLflow URI. Default: uniform.")
-    ] = None,
+    model: Annotated[str | None, typer.Option(help="A model's folder or MLflow URI. Default: uniform.")] = None,
     episodes: Annotated[int, typer.Option(min=1)] = 100,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     workers: Annotated[int, typer.Option(min=0, help="0 runs in this process, and any more on Ray.")] = 0,
@@ -131,9 +123,7 @@ def collect(
 
 @app.command()
 def predict(
-    model: Annotated[
-        str, typer.Argument(help="A model's folder, or an MLflow URI such as models:/NAME@champion.")
-    ],
+    model: Annotated[str, typer.Argument(help="A model's folder, or an MLflow URI such as models:/NAME@champion.")],
     requests: Annotated[Path, typer.Argument(help="JSON lines, CSV or Parquet.")],
     config: Registry = None,
     seed: Annotated[int | None, typer.Option(help="Make the draws repeatable.", min=0)] = None,

@@ -42,9 +42,7 @@ class Cluster(ExitStack):
     def train(self, work: Callable[[torch.device], None], device: Device) -> None:
         """Run `work` on each worker, within one process group; or here, if there are none."""
         if not self.workers:
-            require(
-                device != "cuda" or torch.cuda.is_available(), "train.device is cuda, but torch finds no GPU."
-            )
+            require(device != "cuda" or torch.cuda.is_available(), "train.device is cuda, but torch finds no GPU.")
             return work(torch.device("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu"))
         self._connect()
         available = ray.cluster_resources()
@@ -68,9 +66,7 @@ class Cluster(ExitStack):
             try:
                 trainer.fit()
             except ray.train.WorkerGroupError as error:
-                raise next(
-                    (e for e in error.worker_failures.values() if isinstance(e, PipelineError)), error
-                ) from None
+                raise next((e for e in error.worker_failures.values() if isinstance(e, PipelineError)), error) from None
 
     def map(self, work: Callable[[int], Any], items: Iterable[int]) -> list[Any]:
         if not self.workers:
@@ -78,9 +74,7 @@ class Cluster(ExitStack):
         self._connect()
         task = ray.remote(_call)
         try:
-            return list(
-                ray.get([task.remote(partial(_as_user, self._home, partial(work, item))) for item in items])
-            )
+            return list(ray.get([task.remote(partial(_as_user, self._home, partial(work, item))) for item in items]))
         except ray.exceptions.RayTaskError as error:
             raise (error.cause if isinstance(error.cause, PipelineError) else error) from None
 

@@ -165,11 +165,10 @@ class Candidate(Section):
         for form in self.forms:
             if set(form.kinds) & set(kinds):
                 return form
-        fitting = [
-            name for name, forms in ALGORITHMS.items() if any(kinds[0] in form.kinds for form in forms)
-        ]
+        fitting = [name for name, forms in ALGORITHMS.items() if any(kinds[0] in form.kinds for form in forms)]
         raise InputError(
-            f"candidate {self.name!r}: {self.algorithm} cannot learn {' or '.join(kinds)} actions. Use {', '.join(fitting)}."
+            f"candidate {self.name!r}: {self.algorithm} cannot learn "
+            f"{' or '.join(kinds)} actions. Use {', '.join(fitting)}."
         )
 
     @model_validator(mode="after")
@@ -276,14 +275,10 @@ class Config(Section):
         names = [policy.name for policy in (*(self.train.candidates or ()), *self.evaluate.policies)]
         for name in names:
             require(names.count(name) == 1, f"two candidates or policies are named {name!r}")
-            require(
-                name not in RESERVED_NAMES, f"the name {name!r} is reserved: call that policy something else"
-            )
+            require(name not in RESERVED_NAMES, f"the name {name!r} is reserved: call that policy something else")
         for metric in self.promote.guardrails:
             known = ["reward", *self.logs.metrics]
-            require(
-                metric in known, f"guardrail {metric!r} is not in logs.metrics. {suggestion(metric, known)}"
-            )
+            require(metric in known, f"guardrail {metric!r} is not in logs.metrics. {suggestion(metric, known)}")
         for candidate in self.train.candidates or ():
             form, who = (
                 candidate.implementation(self.logs.possible_kinds),
@@ -318,15 +313,11 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
         require(bool(equals), f"the override {override!r} must look like train.steps=500")
         given = _with(given, key.split("."), _parse(text, override))
     try:
-        config = Config.model_validate(
-            {**given, "output": given.get("output") or f"runs/{given.get('name')}"}
-        )
+        config = Config.model_validate({**given, "output": given.get("output") or f"runs/{given.get('name')}"})
     except ValidationError as error:
         raise InputError(f"bad config: {'; '.join(dict.fromkeys(_problems(error)))}") from None
     config.output = _local(given.get("output") or config.output, base, "output")
-    require(
-        not set("#?") & set(str(config.output)), f"Petastorm cannot use a path with # or ?: {config.output}"
-    )
+    require(not set("#?") & set(str(config.output)), f"Petastorm cannot use a path with # or ?: {config.output}")
     config.logs.path = [str(_local(path, base, "logs.path")) for path in config.logs.path]
     for policy in config.evaluate.policies:
         if policy.model and ":/" not in policy.model:
@@ -352,9 +343,7 @@ class _Loader(yaml.SafeLoader):
         seen: list[object] = []
         for key, _ in node.value:
             if key.value in seen:
-                raise yaml.MarkedYAMLError(
-                    problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
-                )
+                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
             seen.append(key.value)
         return super().construct_mapping(node, deep)
 
@@ -377,9 +366,7 @@ def _with(node: Any, path: list[str], value: object) -> Any:
         return value
     key, rest = path[0], path[1:]
     if isinstance(node, list):
-        require(
-            key.isdigit() and int(key) < len(node), f"cannot override item {key!r} of a list of {len(node)}"
-        )
+        require(key.isdigit() and int(key) < len(node), f"cannot override item {key!r} of a list of {len(node)}")
         return [_with(item, rest, value) if i == int(key) else item for i, item in enumerate(node)]
     section = node if isinstance(node, dict) else {}
     return {**section, key: _with(section.get(key), rest, value)}

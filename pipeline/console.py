@@ -18,9 +18,7 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 
 
 @contextmanager
-def stage(
-    name: str, seconds: dict[str, float], bars: Mapping[str, int] = {}
-) -> Iterator[Callable[[str, int], None]]:
+def stage(name: str, seconds: dict[str, float], bars: Mapping[str, int] = {}) -> Iterator[Callable[[str, int], None]]:
     """Adds the block's duration to `seconds[name]`. Yields a function that moves one of `bars`."""
     columns = (
         SpinnerColumn(),

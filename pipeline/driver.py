@@ -50,15 +50,11 @@ def run(config: Config, until: Stage = "promote") -> Result:
             return night.go(tracked, cluster, until)
 
 
-def collect(
-    simulator: str, folder: Path, model: Path | None, episodes: int, seed: int, workers: int
-) -> Result:
+def collect(simulator: str, folder: Path, model: Path | None, episodes: int, seed: int, workers: int) -> Result:
     from pipeline.rollouts import Rollouts
 
     with Cluster(workers, folder / "_ray") as cluster, stage("collect", {}):
-        return dict(
-            _simulate().collect(Rollouts(simulator, model, episodes, seed), folder.absolute(), cluster.map)
-        )
+        return dict(_simulate().collect(Rollouts(simulator, model, episodes, seed), folder.absolute(), cluster.map))
 
 
 def _simulate() -> Any:
@@ -100,9 +96,7 @@ class _Night:
         self.tracker = Tracker(config)
         self.models = {p.name: self._fetch(p.model) for p in config.evaluate.policies if p.model}
         versions = [model.description["version"] for model in self.models.values()]
-        self.folder = (
-            config.output / "results" / key_of(data.name, config.model_dump(), self.tracker.uri, versions)
-        )
+        self.folder = config.output / "results" / key_of(data.name, config.model_dump(), self.tracker.uri, versions)
 
     def go(self, run: Run, cluster: Cluster, until: Stage) -> Result:
         config = self.config
@@ -168,18 +162,14 @@ class _Night:
     def _train(self, dataset: Dataset, jobs: list[Job], children: dict[str, Run], cluster: Cluster) -> None:
         config = self.config
         for job in jobs:
-            children[job.name].params(
-                {"algorithm": job.algorithm, **asdict(job.settings), **asdict(job.schedule)}
-            )
+            children[job.name].params({"algorithm": job.algorithm, **asdict(job.settings), **asdict(job.schedule)})
         sent = {job.name: children[job.name].last_step("step") for job in jobs}
 
         def forward_curves(show: Callable[[str, int], None] = lambda name, step: None) -> None:
             for job in (job for job in jobs if job.progress.exists()):
                 progress = read_json(job.progress)
                 if fresh := [
-                    (step, {**point, "step": step})
-                    for step, point in progress["curves"]
-                    if step > sent[job.name]
+                    (step, {**point, "step": step}) for step, point in progress["curves"] if step > sent[job.name]
                 ]:
                     children[job.name].curves(fresh)
                     sent[job.name] = progress["step"]
@@ -221,7 +211,8 @@ class _Night:
         for name, model in earlier.items():
             if absent := model.absent_features(layout):
                 notes.append(
-                    f"{name} was judged with these features missing, as the dataset lacks them: {', '.join(absent[:10])}."
+                    f"{name} was judged with these features missing, as the "
+                    f"dataset lacks them: {', '.join(absent[:10])}."
                 )
         share, about_the_split = unseen_share(config, earlier)
         rules = Rules(
@@ -229,20 +220,14 @@ class _Night:
             incumbent=CHAMPION if champion else LOGGED,
             confidence=config.promote.confidence,
             attempt=self.tracker.attempt(run, champion) if jobs else 1,
-            guardrails={
-                m: rail.model_dump(exclude_none=True) for m, rail in config.promote.guardrails.items()
-            },
+            guardrails={m: rail.model_dump(exclude_none=True) for m, rail in config.promote.guardrails.items()},
             allow_fitted=config.promote.allow_fitted_propensities,
         )
         load = partial(load_sample, config, dataset, policies, share)
         judged = judge(load, list(policies), layout.outcomes, rules, cluster.map)
         if config.evaluate.simulator:
-            playable = {job.name: job.policy for job in jobs} | {
-                name: model.folder for name, model in earlier.items()
-            }
-            for name, folder in (
-                playable | {p.name: None for p in config.evaluate.policies if p.uniform}
-            ).items():
+            playable = {job.name: job.policy for job in jobs} | {name: model.folder for name, model in earlier.items()}
+            for name, folder in (playable | {p.name: None for p in config.evaluate.policies if p.uniform}).items():
                 judged["policies"][name]["rollouts"] = _simulate().true_returns(config, folder, cluster.map)
         return {
             **judged,

@@ -34,6 +34,4 @@ def imported(name: str) -> Any:
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"cannot import {name!r}: {error}. Its module must be installed, or on PYTHONPATH."
-        ) from None
+        raise InputError(f"cannot import {name!r}: {error}. Its module must be installed, or on PYTHONPATH.") from None

@@ -32,9 +32,7 @@ def no_survivors(label: str) -> Iterator[None]:
             yield
     finally:
         with own_signals(signal.SIG_IGN):
-            while survivors := [
-                process for process in psutil.process_iter() if _has(process, variable, mark)
-            ]:
+            while survivors := [process for process in psutil.process_iter() if _has(process, variable, mark)]:
                 for process in survivors:
                     with suppress(psutil.Error):
                         process.kill()

@@ -45,8 +45,7 @@ class PolicyModule(TorchRLModule):
         folder, seed = self.model_config.get("model"), self.model_config.get("seed")
         self.random, space = np.random.default_rng(seed), self.action_space
         require(
-            isinstance(space, gym.spaces.Discrete)
-            or (isinstance(space, gym.spaces.Box) and space.is_bounded()),
+            isinstance(space, gym.spaces.Discrete) or (isinstance(space, gym.spaces.Box) and space.is_bounded()),
             f"the simulator's actions must be Discrete or a bounded Box, not {space}.",
         )
         self.decider = Decider(Model(Path(folder)).folder, seed, threads=1) if folder else None
@@ -89,9 +88,7 @@ class _RunnerConfig(AlgorithmConfig):
         return RLModuleSpec(PolicyModule)
 
 
-def load_rl_module(
-    model: str | Path, observation_space: gym.Space[Any], action_space: gym.Space[Any]
-) -> PolicyModule:
+def load_rl_module(model: str | Path, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> PolicyModule:
     spaces = {"observation_space": observation_space, "action_space": action_space}
     return PolicyModule(**spaces, model_config={"model": str(model)})
 
@@ -103,9 +100,7 @@ def _check_fit(layout: Layout, observations: gym.Space[Any], actions: gym.Space[
     require(plain, "a model can act in a simulator only if its state is all numbers, or all pictures.")
     require(size == wanted, f"the model takes {wanted:,} numbers, but the simulator observes {size:,}.")
     if isinstance(actions, gym.spaces.Discrete):
-        fits = layout.kind == "discrete" and all(
-            a.lstrip("-").isdigit() and int(a) in actions for a in layout.actions
-        )
+        fits = layout.kind == "discrete" and all(a.lstrip("-").isdigit() and int(a) in actions for a in layout.actions)
     else:
         fits = layout.kind == "continuous" and len(layout.low) == np.prod(actions.shape or ())
     require(fits, f"the model's {layout.kind} actions do not fit the simulator's {actions}.")
@@ -194,25 +189,17 @@ class Rollouts:
     def _sample(self, piece: int) -> list[Any]:
         seed = int(np.random.SeedSequence([self.seed, piece]).generate_state(1)[0] >> 1)
         make = partial(_make, self.simulator, Model(self.model).layout.frames if self.model else 1)
-        spec = RLModuleSpec(
-            PolicyModule, model_config={"model": self.model and str(self.model), "seed": seed + 1}
-        )
+        spec = RLModuleSpec(PolicyModule, model_config={"model": self.model and str(self.model), "seed": seed + 1})
         make()  # RLlib would wrap our message in its own.
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
             register_env("policyloop", make)
-            config = _RunnerConfig().environment(
-                "policyloop", normalize_actions=False, disable_env_checking=True
-            )
+            config = _RunnerConfig().environment("policyloop", normalize_actions=False, disable_env_checking=True)
             # One environment: of several, the first to finish would be the short episodes.
-            config = config.env_runners(num_env_runners=0, num_envs_per_env_runner=1).rl_module(
-                rl_module_spec=spec
-            )
+            config = config.env_runners(num_env_runners=0, num_envs_per_env_runner=1).rl_module(rl_module_spec=spec)
             runner = SingleAgentEnvRunner(config=config.debugging(seed=seed))
             try:
                 return list(
-                    runner.sample(
-                        num_episodes=min(self.PIECE, self.episodes - piece * self.PIECE), explore=True
-                    )
+                    runner.sample(num_episodes=min(self.PIECE, self.episodes - piece * self.PIECE), explore=True)
                 )
             finally:
                 runner.stop()

@@ -83,11 +83,7 @@ class Layout:
     @property
     def picture(self) -> tuple[int, int, int]:
         """One row's shape, with every column's channels."""
-        return (
-            (sum(p.channels for p in self.pictures), *self.pictures[0].shape[1:])
-            if self.pictures
-            else (0, 0, 0)
-        )
+        return (sum(p.channels for p in self.pictures), *self.pictures[0].shape[1:]) if self.pictures else (0, 0, 0)
 
     @property
     def pixels(self) -> tuple[int, int, int]:

@@ -47,9 +47,7 @@ def tracking_uri(config: Config | None) -> str:
     shared = os.environ.get("MLFLOW_TRACKING_URI")
     if config:
         return config.tracking.uri or shared or f"sqlite:///{config.output}/mlflow.db"
-    require(
-        bool(shared), "a model URI needs --config, or MLFLOW_TRACKING_URI, to say where it is registered."
-    )
+    require(bool(shared), "a model URI needs --config, or MLFLOW_TRACKING_URI, to say where it is registered.")
     return str(shared)
 
 
@@ -71,9 +69,7 @@ def fetch_model(reference: str, uri: str, scratch: Path) -> Path:
 
 
 def save_pyfunc(policy: Path, folder: Path) -> None:
-    needs = [
-        f"{name}=={version(name)}" for name in ("mlflow", "onnxruntime", "numpy", "pandas", "scipy", "pillow")
-    ]
+    needs = [f"{name}=={version(name)}" for name in ("mlflow", "onnxruntime", "numpy", "pandas", "scipy", "pillow")]
     with atomically(folder) as draft, warnings.catch_warnings(action="ignore"):
         code = str(_PACKAGE / "export" / "pyfunc.py")
         mlflow.pyfunc.save_model(
@@ -84,9 +80,7 @@ def save_pyfunc(policy: Path, folder: Path) -> None:
 def serve_ui(config: Config, host: str, port: int) -> None:
     """Become the MLflow server."""
     uri = tracking_uri(config)
-    require(
-        not uri.startswith("http"), f"this config is tracked on a server: open {without_credentials(uri)}"
-    )
+    require(not uri.startswith("http"), f"this config is tracked on a server: open {without_credentials(uri)}")
     Tracker(config)  # The store must exist.
     arguments = ["server", "--host", host, "--port", str(port), "--workers", "1", "--no-serve-artifacts"]
     arguments += ["--default-artifact-root", (config.output / "artifacts").as_uri()]
@@ -120,12 +114,8 @@ class Run:
         return max((int(metric.step) for metric in self.client.get_metric_history(self.id, key)), default=0)
 
     def dataset(self, name: str, url: str, profile: Mapping[str, int]) -> None:
-        dataset = Dataset(
-            name, Path(url).name, "local", json.dumps({"uri": url}), profile=json.dumps(profile)
-        )
-        self.client.log_inputs(
-            self.id, [DatasetInput(dataset, [InputTag("mlflow.data.context", "training")])]
-        )
+        dataset = Dataset(name, Path(url).name, "local", json.dumps({"uri": url}), profile=json.dumps(profile))
+        self.client.log_inputs(self.id, [DatasetInput(dataset, [InputTag("mlflow.data.context", "training")])])
 
     def file(self, path: Path) -> None:
         self.client.log_artifact(self.id, str(path))
@@ -144,16 +134,10 @@ class Tracker:
             self.client = MlflowClient(self.uri, self.uri)
             experiment = self.client.get_experiment_by_name(self.name)
         except MlflowException as error:
-            raise InputError(
-                without_credentials(f"cannot use MLflow at {self.uri}: {error.message:.300}")
-            ) from None
+            raise InputError(without_credentials(f"cannot use MLflow at {self.uri}: {error.message:.300}")) from None
         if experiment is None:
             # A server places artifacts itself. A database would put them in ./mlruns.
-            location = (
-                None
-                if self.uri.startswith(("http", "databricks"))
-                else (config.output / "artifacts").as_uri()
-            )
+            location = None if self.uri.startswith(("http", "databricks")) else (config.output / "artifacts").as_uri()
             self.experiment = self.client.create_experiment(self.name, location)
         else:
             require(
@@ -167,9 +151,7 @@ class Tracker:
     def run(self, folder: Path) -> Iterator[Run]:
         """The run that `folder` belongs to. On leaving, it and its children are finished, or failed."""
         try:
-            run = self._resume_or_start(
-                folder / "run.json", time.strftime("%Y-%m-%d %H:%M:%S"), _code_version()
-            )
+            run = self._resume_or_start(folder / "run.json", time.strftime("%Y-%m-%d %H:%M:%S"), _code_version())
             settings = self.config.model_dump(mode="json", exclude={"tracking"})
             self.client.log_dict(run.id, settings, "config.yaml")
             run.params(settings)
@@ -215,14 +197,10 @@ class Tracker:
             **{_key(k): v for k, v in _flat(evidence) if v is not None},
         }
         earlier = self.version_of(child)
-        if earlier and self.client.get_model_version(self.name, str(earlier)).tags["beat_version"] == _label(
-            beaten
-        ):
+        if earlier and self.client.get_model_version(self.name, str(earlier)).tags["beat_version"] == _label(beaten):
             return earlier
         source = f"{self.client.get_run(child.id).info.artifact_uri}/model"
-        return int(
-            self.client.create_model_version(self.name, source, child.id, tags, description=reason).version
-        )
+        return int(self.client.create_model_version(self.name, source, child.id, tags, description=reason).version)
 
     def version_of(self, child: Run) -> int | None:
         return max(
@@ -237,9 +215,7 @@ class Tracker:
         challenger, champion = self._aliased("challenger"), self.champion()
         if challenger is None or int(challenger.version) != number:
             waiting = f"version {challenger.version} is" if challenger else "no version is"
-            raise InputError(
-                f"version {number} of {self.name} is not the challenger: {waiting} awaiting approval."
-            )
+            raise InputError(f"version {number} of {self.name} is not the challenger: {waiting} awaiting approval.")
         require(
             challenger.tags["beat_version"] == _label(champion),
             f"the champion has changed since version {number} was judged (then: {challenger.tags['beat_version']}, "

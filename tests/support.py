@@ -73,9 +73,7 @@ def step_types(names):
 
 def trajectory_of(given):
     convert = {name: step_types if name.endswith("type") else floats for name in Trajectory._fields}
-    return Trajectory(
-        **{name: make(given[name]) if name in given else None for name, make in convert.items()}
-    )
+    return Trajectory(**{name: make(given[name]) if name in given else None for name, make in convert.items()})
 
 
 def page_of(episodes, **overrides):
@@ -108,6 +106,4 @@ def write_lines(path, records):
 
 
 def policyloop(*arguments, **options):
-    return subprocess.run(
-        [POLICYLOOP, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
-    )
+    return subprocess.run([POLICYLOOP, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)

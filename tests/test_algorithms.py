@@ -32,29 +32,21 @@ def room(kind):
     """The logging policy's value, and how much better a good policy is."""
     world = WORLDS[kind]
     logged = world.value(world.logging) if kind != "continuous" else world.value(world.logging, 20_000)
-    return logged, (
-        world.value(world.best()) if kind != "continuous" else world.value((1.2, 0.1), 20_000)
-    ) - logged
+    return logged, (world.value(world.best()) if kind != "continuous" else world.value((1.2, 0.1), 20_000)) - logged
 
 
 def share_of_room(kind, algorithm, **settings):
     episodes = "episodes" in ALGORITHMS[algorithm][0].batches
-    value = learned_value(
-        WORLDS[kind], 3000, algorithm, **SMALL | {"batch_size": 32 if episodes else 128} | settings
-    )
+    value = learned_value(WORLDS[kind], 3000, algorithm, **SMALL | {"batch_size": 32 if episodes else 128} | settings)
     return (value - room(kind)[0]) / room(kind)[1]
 
 
 def make(algorithm, kind, episodes=40, **settings):
     rows = WORLDS[kind].draw(episodes, 0)
     rows, layout = (
-        with_pictures(rows, WORLDS[kind].layout(rows))
-        if algorithm == "pisac"
-        else (rows, WORLDS[kind].layout(rows))
+        with_pictures(rows, WORLDS[kind].layout(rows)) if algorithm == "pisac" else (rows, WORLDS[kind].layout(rows))
     )
-    return learner_for(
-        algorithm, rows, layout, 0.9, **{"steps": 20, "batch_size": 8, "hidden": [8]} | settings
-    )
+    return learner_for(algorithm, rows, layout, 0.9, **{"steps": 20, "batch_size": 8, "hidden": [8]} | settings)
 
 
 @pytest.mark.parametrize(("algorithm", "kind"), [pair for pair in PAIRINGS if pair[0] != "pisac"])
@@ -78,9 +70,7 @@ def test_every_return_transform_learns(settings):
 
 
 @pytest.mark.parametrize("source", ["batch", "dataset"])
-@pytest.mark.parametrize(
-    ("method", "of"), [("td", "state"), ("mc", "state"), ("nstep", "state"), ("td", "action")]
-)
+@pytest.mark.parametrize(("method", "of"), [("td", "state"), ("mc", "state"), ("nstep", "state"), ("td", "action")])
 def test_every_critic_method_learns_the_values(method, of, source):
     """Three steps that each pay 1: at a gamma of 0.9, the states are worth 2.71, 1.9 and 1."""
     rows = Rows.join([one_episode(range(3), [1] * 3, "terminal")] * 10)
@@ -154,9 +144,7 @@ def test_the_critic_gradient_switch(switch):
 
 def first_batch(learner, pool, index):
     sampler = sampler_for(learner.algorithm, pool, Discounting(0.9))
-    noise = torch.zeros(
-        1, len(index), *sampler.noise_shape, learner.algorithm.noise_width, device=pool.device
-    )
+    noise = torch.zeros(1, len(index), *sampler.noise_shape, learner.algorithm.noise_width, device=pool.device)
     return next(sampler.batches(torch.tensor([index], device=pool.device), noise))
 
 
@@ -190,14 +178,10 @@ def test_batches_of_episodes_are_padded_with_boundaries_and_leave_unfinished_one
 
 
 def test_reinforce_logs_each_term():
-    learner, _ = make(
-        "reinforce", "discrete", entropy_coefficient=0.1, actor_penalty=0.01, value_penalty=0.02
-    )
+    learner, _ = make("reinforce", "discrete", entropy_coefficient=0.1, actor_penalty=0.01, value_penalty=0.02)
     learner.advance(10)
     logged = learner.take_losses()
-    terms = [
-        logged[f"total/{name}"] for name in ("policy", "value", "entropy", "actor_penalty", "value_penalty")
-    ]
+    terms = [logged[f"total/{name}"] for name in ("policy", "value", "entropy", "actor_penalty", "value_penalty")]
     assert all(terms)
     close(sum(terms), logged["total"], rtol=1e-4)
     assert 0 < logged["total/effective_share"] < 1
@@ -208,25 +192,20 @@ def test_a_step_never_reads_a_value_so_it_can_be_captured(algorithm, kind):
     """Tensors on the meta device have shapes but no values: `.item()`, or indexing by a mask, would raise."""
     learner, pool = make(algorithm, kind)
     learner.algorithm.to("meta")
-    batch = first_batch(
-        learner, type(pool)(pool.rows, pool.layout, pool.problem, torch.device("meta")), [0, 1, 2]
-    )
+    batch = first_batch(learner, type(pool)(pool.rows, pool.layout, pool.problem, torch.device("meta")), [0, 1, 2])
     for phase in learner.algorithm.phases:
         for piece in phase.split(batch) if phase.split else [batch]:
-            assert torch.autograd.grad(
-                alone(terms_of(phase, piece))["loss"], list(phase.trains.parameters())
-            )[0].is_meta
+            assert torch.autograd.grad(alone(terms_of(phase, piece))["loss"], list(phase.trains.parameters()))[
+                0
+            ].is_meta
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize(("algorithm", "kind"), PAIRINGS)
 def test_captured_and_eager_steps_agree(algorithm, kind):
     captured, eager = (
-        make(algorithm, kind, steps=35, device="cuda", options={"capture": capture})[0]
-        for capture in (True, False)
+        make(algorithm, kind, steps=35, device="cuda", options={"capture": capture})[0] for capture in (True, False)
     )
     captured.advance(35)
     eager.advance(35)
-    torch.testing.assert_close(
-        captured.algorithm.state_dict(), eager.algorithm.state_dict(), rtol=1e-3, atol=1e-4
-    )
+    torch.testing.assert_close(captured.algorithm.state_dict(), eager.algorithm.state_dict(), rtol=1e-3, atol=1e-4)

@@ -133,9 +133,7 @@ print(json.dumps(mlflow.pyfunc.load_model(sys.argv[1]).predict(pandas.read_json(
     )
     assert done.returncode == 0, done.stderr
     policy = pd.DataFrame(decision["probabilities"] for decision in json.loads(done.stdout))
-    close(
-        simulator.true_value(policy.to_numpy(), 0.99), result["true_values"][result["champion"]["candidate"]]
-    )
+    close(simulator.true_value(policy.to_numpy(), 0.99), result["true_values"][result["champion"]["candidate"]])
 
 
 def test_the_ui_serves_the_report_on_loopback(demo):
@@ -157,9 +155,9 @@ def test_the_ui_serves_the_report_on_loopback(demo):
                 break
             time.sleep(0.2)
         assert page == Path(result["report"]).read_bytes()
-        assert {
-            c.laddr.ip for process in survivors() for c in process.net_connections() if c.status == "LISTEN"
-        } == {"127.0.0.1"}
+        assert {c.laddr.ip for process in survivors() for c in process.net_connections() if c.status == "LISTEN"} == {
+            "127.0.0.1"
+        }
     finally:
         os.killpg(server.pid, signal.SIGKILL)
         server.wait()
@@ -176,8 +174,7 @@ def assert_failed_cleanly(folder, survivors):
     assert not [*folder.rglob("*.partial"), *folder.rglob("result.json"), *folder.rglob("*.onnx")]
     client = mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db")
     assert {
-        run.info.status
-        for run in client.search_runs([client.get_experiment_by_name("notifications").experiment_id])
+        run.info.status for run in client.search_runs([client.get_experiment_by_name("notifications").experiment_id])
     } == {"FAILED"}
 
 
@@ -209,9 +206,7 @@ def test_a_failure_is_one_message(config, override, variables, status, message):
 
 
 def test_a_bad_config_fails_before_anything_starts(config):
-    done = subprocess.run(
-        [sys.executable, "-m", "jobs.train", config, "train.step=1"], capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-m", "jobs.train", config, "train.step=1"], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (
         2,
         "error: bad config: train: unknown key 'step'. Did you mean 'steps'?\n",
@@ -219,9 +214,7 @@ def test_a_bad_config_fails_before_anything_starts(config):
     assert not (config.parent / "mlflow.db").exists()
 
 
-@pytest.mark.parametrize(
-    "sign", ["datasets/*.partial", "candidates/*/progress.json"], ids=["in Spark", "in Ray"]
-)
+@pytest.mark.parametrize("sign", ["datasets/*.partial", "candidates/*/progress.json"], ids=["in Spark", "in Ray"])
 def test_ctrl_c_leaves_nothing_behind(config, sign):
     env, survivors = marked()
     command = [POLICYLOOP, "run", config, "train.steps=10000000"]

@@ -28,9 +28,7 @@ def test_paths_start_at_the_file_and_overrides_are_dotted(load, tmp_path):
 
 
 def test_names_that_yaml_would_convert_stay_text(load):
-    config = load(
-        "evaluate.policies=[{name: off, constant: no}, {name: b, constant: 007}, {name: c, constant: 0}]"
-    )
+    config = load("evaluate.policies=[{name: off, constant: no}, {name: b, constant: 007}, {name: c, constant: 0}]")
     assert [(p.name, p.constant) for p in config.evaluate.policies] == [
         ("off", "no"),
         ("b", "007"),
@@ -92,8 +90,6 @@ def test_an_algorithm_that_cannot_fit_the_actions_is_refused_at_once(load):
         load("logs.action_kind=continuous", "train.candidates=[{name: a, algorithm: dqn}]")
 
 
-@pytest.mark.parametrize(
-    "path", sorted(Path(__file__).parents[1].glob("conf/*.yaml")), ids=lambda path: path.name
-)
+@pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("conf/*.yaml")), ids=lambda path: path.name)
 def test_the_examples_load(path):
     assert load_config(path).output.parent.name == "runs"

@@ -105,7 +105,5 @@ def test_the_fast_linear_layer_agrees_with_torch(shape):
     fast, plain = linear.Linear(128, 128), torch.nn.Linear(128, 128)
     plain.load_state_dict(fast.state_dict())
     x = torch.randn(shape, requires_grad=True)
-    found, wanted = (
-        torch.autograd.grad(layer(x).sin().sum(), [x, *layer.parameters()]) for layer in (fast, plain)
-    )
+    found, wanted = (torch.autograd.grad(layer(x).sin().sum(), [x, *layer.parameters()]) for layer in (fast, plain))
     torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)

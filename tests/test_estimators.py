@@ -74,9 +74,7 @@ def test_empty_and_mismatched_pages_are_refused():
 
 def test_one_step_greedy_policy():
     given, expected = case("one_step_greedy_policy")
-    q, v = (
-        np.array(given[k], float)[:, None] for k in ("model_reward_of_logged", "model_reward_under_policy")
-    )
+    q, v = (np.array(given[k], float)[:, None] for k in ("model_reward_of_logged", "model_reward_under_policy"))
     ratio = np.divide(given["policy_probability_of_logged"], given["action_probability"])
     scorer = estimators(bandit(given["reward"], ratio, q=q, v=v, model_reward=q, policy_reward=v))
     for found in (scorer.per_decision(), scorer.all()):
@@ -108,9 +106,7 @@ def test_magic_blend():
     partial, bias = terms.sum(1), magic.bias(terms.sum(1), given["wdr_interval"])
     (covariance,) = magic.covariances(terms.T, np.ones((2, 1)))
     blend = magic.blend(covariance, bias)
-    for found, value in zip(
-        (partial, bias, covariance, blend, blend @ partial), expected.values(), strict=True
-    ):
+    for found, value in zip((partial, bias, covariance, blend, blend @ partial), expected.values(), strict=True):
         close(found, value)
     assert list(magic.horizons(3)) == [0, 1, 2, 3]
     assert len(magic.horizons(1000)) == 25
@@ -131,9 +127,7 @@ def test_kernel_smoothed_ratio():
     kernel = Gaussian(floats(given["policy_action"])[:, None], floats(given["bandwidth"]))
     ratio = kernel.log_prob(floats(given["logged_action"])[:, None]).exp().numpy() / given["action_density"]
     found = estimators(bandit(given["reward"], ratio)).all()
-    close(
-        [*ratio, found["ips"][0], found["snips"][0]], [*expected["ratio"], expected["ips"], expected["snips"]]
-    )
+    close([*ratio, found["ips"][0], found["snips"][0]], [*expected["ratio"], expected["ips"], expected["snips"]])
 
 
 def test_episode_bootstrap():
@@ -178,17 +172,14 @@ row = st.tuples(st.sampled_from([0, 0.5, 1, 3]), *[st.integers(-3, 3)] * 3)
 def test_every_replicate_is_the_textbook_estimate_of_its_resample(drawn):
     keys = ("ratio", "reward", "q_logged", "state_value")
     episodes = [
-        dict(zip(keys, zip(*rows, strict=True), strict=True), discount=[0.9] * (len(rows) - 1) + [0])
-        for rows in drawn
+        dict(zip(keys, zip(*rows, strict=True), strict=True), discount=[0.9] * (len(rows) - 1) + [0]) for rows in drawn
     ]
     scorer = estimators(page_of(episodes))
     scorer.magic = scorer.wdr  # Slow, and has its own test.
     found = scorer.all()
     for replicate in range(4):
         counts = scorer.resamples.counts[:, replicate].astype(int)
-        for name, value in by_definition(
-            [e for e, n in zip(episodes, counts, strict=True) for _ in range(n)]
-        ).items():
+        for name, value in by_definition([e for e, n in zip(episodes, counts, strict=True) for _ in range(n)]).items():
             if found[name] is not None:
                 close(found[name][replicate], value)
 
@@ -202,8 +193,6 @@ def test_a_truncated_episode_adds_its_discounted_tail():
 
 
 def test_long_episodes_overflow_only_the_unweighted_estimators():
-    found = estimators(
-        page_of([{"reward": [1] * 2000, "discount": [1] * 1999 + [0], "ratio": [2] * 2000}] * 2)
-    ).all()
+    found = estimators(page_of([{"reward": [1] * 2000, "discount": [1] * 1999 + [0], "ratio": [2] * 2000}] * 2)).all()
     assert percentile_interval(found["ips"], 0.95) is None
     close([found["snips"][0], found["wdr"][0], found["trajectory_snips"][0]], [2000] * 3)

@@ -11,9 +11,7 @@ from tests.support import case, close, floats
 
 def test_base_types():
     given, expected = case("base_feature_types")
-    assert [base_type(np.array(values, float)) or "numeric" for values in given["features"]] == expected[
-        "types"
-    ]
+    assert [base_type(np.array(values, float)) or "numeric" for values in given["features"]] == expected["types"]
 
 
 @pytest.mark.parametrize("name", ["enum_with_missing", "quantile_on_boundaries", "scalar_transforms"])
@@ -53,9 +51,7 @@ def test_the_distribution_picks_the_numeric_type():
     assert fit_feature(0, random.standard_cauchy(10_000)).type == "quantile"
     feature = fit_feature(0, skewed)
     assert feature.type == "boxcox"
-    close(
-        feature.power, stats.boxcox_normmax(np.maximum(skewed - skewed.min(), 1e-4), method="mle"), atol=1e-4
-    )
+    close(feature.power, stats.boxcox_normmax(np.maximum(skewed - skewed.min(), 1e-4), method="mle"), atol=1e-4)
     output = Normalizer([feature])(floats(skewed)[:, None])
     close([output.mean(), output.std()], [0, 1], atol=1e-3)
     # With the others switched off, the moments are those of the raw values.

@@ -120,9 +120,7 @@ def test_targets_start_as_copies_and_close_a_share_of_the_gap():
     learner, pool = make(settings={"target_rate": 0.25})
     before = {name: tensor.clone() for name, tensor in learner.algorithm.q.state_dict().items()}
     update_on(learner, pool, JOINED[:1])
-    wanted = {
-        name: 0.75 * before[name] + 0.25 * tensor for name, tensor in learner.algorithm.q.state_dict().items()
-    }
+    wanted = {name: 0.75 * before[name] + 0.25 * tensor for name, tensor in learner.algorithm.q.state_dict().items()}
     torch.testing.assert_close(dict(learner.algorithm.q_target.state_dict()), wanted)
     assert not torch.equal(wanted["net.3.bias"], before["net.3.bias"])
 
@@ -170,9 +168,7 @@ def test_shards_cover_every_transition_equally_whatever_the_files(files, workers
     everything = Rows.join(list(stored.values()))
     seen, rotations = [], set()
     for rank in range(workers):
-        shard = Shard(
-            parts, lambda part: stored[part.name], rank=rank, workers=workers, pool_rows=pool_rows, seed=0
-        )
+        shard = Shard(parts, lambda part: stored[part.name], rank=rank, workers=workers, pool_rows=pool_rows, seed=0)
         rotations.add(shard.rotations(100))
         for rows, use in shard.stream(range(shard.rotations(100))):
             assert 0 < len(use) <= pool_rows

@@ -22,9 +22,7 @@ def tensors(name):
 
 def test_bcq_filter_within_mask():
     given, expected = tensors("bcq_filter_within_mask")
-    kept = targets.supported(
-        given["behavior_probability"].log()[None], given["next_allowed"].bool()[None], 0.3
-    )
+    kept = targets.supported(given["behavior_probability"].log()[None], given["next_allowed"].bool()[None], 0.3)
     close(kept[0], expected["supported"])
     value = targets.greedy_value(given["next_q_online"][None], given["next_q_target"][None], kept)
     close(given["reward"] + given["discount"] * value, expected["target"])
@@ -32,9 +30,7 @@ def test_bcq_filter_within_mask():
 
 def test_cql_penalty():
     given, expected = tensors("cql_penalty")
-    close(
-        targets.cql_penalty(given["q"], given["allowed"].bool(), given["action"].long()), expected["penalty"]
-    )
+    close(targets.cql_penalty(given["q"], given["allowed"].bool(), given["action"].long()), expected["penalty"])
 
 
 def test_iql_value_and_actor():
@@ -64,18 +60,13 @@ def test_sac_losses():
 
 
 def test_squashed_and_truncated_densities():
-    problem = Problem(
-        kind="continuous", state_width=1, choices=0, action_width=3, scale=(1,), level=(0,), horizon=1
-    )
+    problem = Problem(kind="continuous", state_width=1, choices=0, action_width=3, scale=(1,), level=(0,), horizon=1)
     actor, state = actor_critic.SquashedActor(problem, []), torch.zeros(50, 1)
     action, log_prob = actor.sample(state, torch.randn(50, 3, generator=torch.Generator().manual_seed(0)))
     mean, log_std = actor(state)
     close(
         log_prob,
-        TransformedDistribution(Normal(mean, log_std.exp()), TanhTransform())
-        .log_prob(action)
-        .sum(1)
-        .detach(),
+        TransformedDistribution(Normal(mean, log_std.exp()), TanhTransform()).log_prob(action).sum(1).detach(),
         atol=1e-3,
     )
 
@@ -107,9 +98,7 @@ def test_td3_smoothing_and_bc():
 def terms(given, log_prob, **settings):
     trajectory = trajectory_of({key: [value] for key, value in given.items() if isinstance(value, list)})
     zeros = torch.zeros_like(trajectory.reward)
-    entropy, value = (
-        floats([given[key]]).requires_grad_() if key in given else zeros for key in ("entropy", "value")
-    )
+    entropy, value = (floats([given[key]]).requires_grad_() if key in given else zeros for key in ("entropy", "value"))
     found = alone(
         reinforce_terms(
             trajectory,
@@ -142,9 +131,9 @@ def as_episodes(returns, boundary):
 def test_policy_gradient_term(name):
     given, expected = case(name)
     close(
-        terms(as_episodes(given["advantage"], given["boundary"]), gaussian_log_prob(given), normalize=False)[
-            0
-        ]["policy"],
+        terms(as_episodes(given["advantage"], given["boundary"]), gaussian_log_prob(given), normalize=False)[0][
+            "policy"
+        ],
         expected["loss"],
     )
 
@@ -152,11 +141,7 @@ def test_policy_gradient_term(name):
 def test_reinforce_ignores_an_unfinished_episode():
     given, expected = case("reinforce_ignores_unfinished_episode")
     close(
-        sum(
-            terms(given, gaussian_log_prob(given), normalize=False, value_network=False, baseline=False)[
-                0
-            ].values()
-        ),
+        sum(terms(given, gaussian_log_prob(given), normalize=False, value_network=False, baseline=False)[0].values()),
         expected["total"],
     )
 
@@ -217,9 +202,7 @@ def test_return_transforms(name):
 
 
 def test_beta_and_products_of_ratios_are_capped():
-    steps, reaching, value = episode(
-        {"reward": [1e6, 0, 0], "gamma": 1, "value": [0] * 3, "ratio": [5, 5, 5]}
-    )
+    steps, reaching, value = episode({"reward": [1e6, 0, 0], "gamma": 1, "value": [0] * 3, "ratio": [5, 5, 5]})
     close(step_weights("beta", steps, reaching, value, n=1, beta=0.1, cap=100)[0, :2], [100, 1])
     close(reaching[0], [5, 10, 10, 10])
 
@@ -276,8 +259,7 @@ def test_augmented_q_loss():
 def test_bottleneck_loss_ignores_rows_without_a_window():
     given, expected = tensors("bottleneck_loss")
     z, mean, near, far = (
-        torch.cat([given[k], torch.ones(1, 1)])
-        for k in ("z", "forward_mean", "backward_mean_0", "backward_mean_1")
+        torch.cat([given[k], torch.ones(1, 1)]) for k in ("z", "forward_mean", "backward_mean_0", "backward_mean_1")
     )
     valid = torch.tensor([True, True, False])
     close(bottleneck.residual(z, mean, near)[:2], expected["residual_0"])

@@ -75,9 +75,7 @@ def test_nights_of_approval_promotion_and_repeats(tmp_path):
         "champion",
         1,
     )
-    blocked = driver.run(
-        notifications(tmp_path, "promote.guardrails={unsubscribed: {max: 0}}", "evaluate.holdout=0.3")
-    )
+    blocked = driver.run(notifications(tmp_path, "promote.guardrails={unsubscribed: {max: 0}}", "evaluate.holdout=0.3"))
     assert (blocked["outcome"], blocked["champion"]["version"], blocked["attempt"]) == (
         "guardrail_failed",
         1,
@@ -109,18 +107,12 @@ def test_nights_of_approval_promotion_and_repeats(tmp_path):
         "better",
     )
     assert child.data.tags["mlflow.parentRunId"] == promoted["run_id"]
-    assert (
-        parent.inputs.dataset_inputs
-        and parent.data.params["gamma"] == "0.99"
-        and parent.data.tags["code_version"]
-    )
+    assert parent.inputs.dataset_inputs and parent.data.params["gamma"] == "0.99" and parent.data.tags["code_version"]
     assert {"config.yaml", "report.html", "result.json"} <= {
         file.path for file in client.list_artifacts(parent.info.run_id)
     }
     for curve in ("loss/q", "heldout_loss/q"):
-        assert [point.step for point in client.get_metric_history(child.info.run_id, curve)] == list(
-            range(20, 501, 20)
-        )
+        assert [point.step for point in client.get_metric_history(child.info.run_id, curve)] == list(range(20, 501, 20))
 
     # The champion, judged as a named model, is exactly as good as itself.
     again = driver.run(
@@ -151,14 +143,10 @@ def test_a_run_that_is_cut_off_fails_in_mlflow_and_resumes_to_the_same_policy(tm
     (resumed,) = driver.run(config, "train")["policies"]
     assert {run.info.status for run in tracker.client.search_runs([tracker.experiment])} == {"FINISHED"}
 
-    soft = notifications(
-        tmp_path, *settings, f"output={tmp_path}/other", "train.heldout_curves=false", users=500
-    )
+    soft = notifications(tmp_path, *settings, f"output={tmp_path}/other", "train.heldout_curves=false", users=500)
     (whole,) = driver.run(soft, "train")["policies"]
     assert (resumed["resumed_from_step"], whole["resumed_from_step"]) == (120, 0)
-    found, wanted = (
-        np.load(Path(policy["model"]).with_name("checkpoint.npz")) for policy in (resumed, whole)
-    )
+    found, wanted = (np.load(Path(policy["model"]).with_name("checkpoint.npz")) for policy in (resumed, whole))
     assert all(np.array_equal(found[name], wanted[name]) for name in found if name != "header")
 
 
@@ -167,16 +155,12 @@ def test_ray_workers_with_fewer_row_groups_than_workers(tmp_path):
     """Three workers share one file, through pools that are too small for it. Evaluation ignores their number."""
     policies = "evaluate.policies=[{name: uniform, uniform: true}, {name: push, constant: push}]"
     spread = driver.run(
-        notifications(
-            tmp_path, "train.workers=3", "train.steps=300", "train.pool_mb=0.3", policies, users=1500
-        ),
+        notifications(tmp_path, "train.workers=3", "train.steps=300", "train.pool_mb=0.3", policies, users=1500),
         "evaluate",
     )
     model = spread["policies"][0]["model"]
     assert len(list(Path(spread["dataset"]["urls"][0].removeprefix("file://")).glob("train-*"))) == 1
-    assert simulator.true_value(served_policy(model), 0.99) > 1.2 * simulator.true_value(
-        simulator.LOGGING_POLICY, 0.99
-    )
+    assert simulator.true_value(served_policy(model), 0.99) > 1.2 * simulator.true_value(simulator.LOGGING_POLICY, 0.99)
 
     alone = (
         "train.candidates=[]",
@@ -184,13 +168,10 @@ def test_ray_workers_with_fewer_row_groups_than_workers(tmp_path):
         f"evaluate.policies=[{{name: q, model: '{model}'}}]",
     )
     results = [
-        driver.run(notifications(tmp_path, f"train.workers={workers}", *alone, users=1500))
-        for workers in (0, 2)
+        driver.run(notifications(tmp_path, f"train.workers={workers}", *alone, users=1500)) for workers in (0, 2)
     ]
     one, two = (pd.json_normalize(result["policies"]).select_dtypes("number") for result in results)
-    pd.testing.assert_frame_equal(
-        one, two, rtol=1e-4, atol=1e-6
-    )  # The number of BLAS threads changes rounding.
+    pd.testing.assert_frame_equal(one, two, rtol=1e-4, atol=1e-6)  # The number of BLAS threads changes rounding.
     assert results[0]["policies"][0]["estimate"]
     assert 2000 < results[0]["heldout"]["transitions"] <= 4000
 
@@ -203,9 +184,7 @@ def test_parametric_actions_with_a_reward_model(tmp_path):
     random = np.random.default_rng(0)
 
     def row(count):
-        offer = [
-            {"size": round(random.normal(), 3), "kind": str(random.choice(["a", "b"]))} for _ in range(count)
-        ]
+        offer = [{"size": round(random.normal(), 3), "kind": str(random.choice(["a", "b"]))} for _ in range(count)]
         taste, taken = int(random.choice([-1, 1])), offer[random.integers(count)]
         return {
             "taste": taste,
@@ -242,9 +221,7 @@ def test_parametric_actions_with_a_reward_model(tmp_path):
     result = pipeline.run({"name": "items", "output": tmp_path / "out", "logs": logs, "train": train})
     assert result["outcome"] == "promoted"
     offer = [{"size": size, "kind": "b"} for size in (0, -1, 1, 0.2, 0.1)]  # More than any row had.
-    many, one = decide(
-        result["policies"][0], [{"taste": -1, "offer": offer}, {"taste": 1, "offer": offer[:1]}]
-    )
+    many, one = decide(result["policies"][0], [{"taste": -1, "offer": offer}, {"taste": 1, "offer": offer[:1]}])
     close(many["probabilities"], [0.02, 0.92, 0.02, 0.02, 0.02])
     close([many["predicted"]["reward"], many["predicted"]["b"]], [[0, 1, -1, -0.2, -0.1], [1] * 5], atol=0.15)
     assert (one["action"], one["propensity"]) == (offer[0], 1)
@@ -343,9 +320,7 @@ def test_histories_that_never_end_and_policies_in_columns(tmp_path):
             "p": 0.5,
         }
     )
-    frame = frame.assign(
-        s=random.normal(size=len(frame)), r=(action == "on") + random.normal(size=len(frame))
-    )
+    frame = frame.assign(s=random.normal(size=len(frame)), r=(action == "on") + random.normal(size=len(frame)))
     frame.assign(whole='{"on": 0.75, "off": 0.25}', logged=np.where(action == "on", 0.75, 0.25)).to_csv(
         tmp_path / "logs.csv", index=False
     )
@@ -390,9 +365,7 @@ def test_open_bandit_gives_the_published_figures(tmp_path):
     ]
     result = pipeline.run(Path(__file__).parents[1] / "conf" / "open_bandit.yaml", overrides)
     uniform = result["policies"][0]
-    close(
-        [uniform["estimates"][name]["value"] for name in ("ips", "snips")], [0.00300863, 0.00318942], atol=0
-    )
+    close([uniform["estimates"][name]["value"] for name in ("ips", "snips")], [0.00300863, 0.00318942], atol=0)
     close([result["logged"]["value"], uniform["effective_sample_size"]], [0.0069, 655.71])
     assert (result["dataset"]["rows"], result["propensities"]) == (10_000, "logged")
     assert json.loads(json.dumps(result, allow_nan=False))["outcome"] == "no_gain"

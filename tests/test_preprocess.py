@@ -43,10 +43,7 @@ def build(tmp_path):
 
 def everything(dataset):
     return Rows.join(
-        [
-            dataset.read(part, ["episode", "sequence_number", "ordinal", "time_diff"])
-            for part in dataset.manifest.parts
-        ]
+        [dataset.read(part, ["episode", "sequence_number", "ordinal", "time_diff"]) for part in dataset.manifest.parts]
     )
 
 
@@ -96,9 +93,7 @@ def test_format_order_files_and_resent_rows_do_not_change_the_dataset(build, tmp
     clean, *others = (build(source, mapping) for source in (rows, folder, tmp_path / "csv"))
     found = everything(clean)
     by_key = {(row["e"], row["t"]): row for row in rows}
-    wanted = [
-        by_key.pop(key) for key in zip(found.extra["episode"], found.extra["sequence_number"], strict=True)
-    ]
+    wanted = [by_key.pop(key) for key in zip(found.extra["episode"], found.extra["sequence_number"], strict=True)]
     assert not by_key
     layout = clean.manifest.layout
     assert [layout.actions[index] for index in found.action] == [row["a"] for row in wanted]
@@ -120,9 +115,7 @@ def test_format_order_files_and_resent_rows_do_not_change_the_dataset(build, tmp
         ("continuous", True),
     ]
     assert len(clean.manifest.parts) > 3
-    assert all(
-        pq.read_metadata(clean.folder / part.name).num_row_groups == 1 for part in clean.manifest.parts
-    )
+    assert all(pq.read_metadata(clean.folder / part.name).num_row_groups == 1 for part in clean.manifest.parts)
     for other in others:
         assert other.manifest.counts == clean.manifest.counts | {"duplicate_rows": 7}
         assert other.manifest.layout.state_features == layout.state_features
@@ -201,9 +194,7 @@ def test_odd_names_large_ids_maps_and_times(build, tmp_path):
             "e": [big + i // 2 for i in range(60)],
             "t": pd.to_datetime(["2025-01-01T12:00+02:00", "2025-01-01T10:30+00:00"] * 30, utc=True),
             name: [big + i % 2 for i in range(60)],
-            "sparse": pa.array(
-                [[(7, 1.5)] if i else [(8, 2.0)] for i in range(60)], pa.map_(pa.int32(), pa.float64())
-            ),
+            "sparse": pa.array([[(7, 1.5)] if i else [(8, 2.0)] for i in range(60)], pa.map_(pa.int32(), pa.float64())),
             "list": [[1.0, 2.0][: 1 + i % 2] for i in range(60)],
             "a": [1.0, 10.0, 2.0] * 20,
             "r": [0] * 60,
@@ -230,10 +221,7 @@ def test_state_order_globs_and_ids_written_as_doubles(build):
 
 
 def test_requests_are_read_as_the_logs_were(build):
-    rows = [
-        {"n": "unknown" if i == 0 else str(i / 2), "c": i % 2 == 0, "k": 3.0, "a": 0, "r": 0}
-        for i in range(50)
-    ]
+    rows = [{"n": "unknown" if i == 0 else str(i / 2), "c": i % 2 == 0, "k": 3.0, "a": 0, "r": 0} for i in range(50)]
     types = {"n": "continuous", "c": "category", "k": "category"}
     layout = build(
         rows, base={"state": list(types), "action": "a", "reward": "r"}, features={"types": types}
@@ -314,7 +302,5 @@ def test_transitions_match_reagents_timeline(tmp_path, name, count):
             if name == "pendulum":
                 assert {"3": rows.action[at, 0]} == wanted[f"{prefix}action"]
             else:
-                assert (layout.actions[rows.action[at]] if rows.acted[at] else None) == wanted.get(
-                    f"{prefix}action"
-                )
+                assert (layout.actions[rows.action[at]] if rows.acted[at] else None) == wanted.get(f"{prefix}action")
                 assert list(np.array(layout.actions)[rows.allowed[at]]) == wanted[f"possible_{prefix}actions"]

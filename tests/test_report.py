@@ -76,7 +76,10 @@ def test_the_report_is_self_contained_and_names_stay_text(result, capsys):
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_the_report_opens_in_chromium(result, tmp_path):
-    quiet = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync dump-dom"
+    quiet = (
+        "headless disable-gpu disable-quic no-first-run disable-background-networking "
+        "disable-component-update disable-sync dump-dom"
+    )
     flags = [f"--{flag}" for flag in quiet.split()] + ["--no-sandbox"] * (os.geteuid() == 0)
     done = subprocess.run(
         ["chromium", *flags, f"--user-data-dir={tmp_path}", f"file://{result['report']}"],

@@ -30,9 +30,7 @@ pytestmark = pytest.mark.usefixtures("spark")
 ROOT, REACH = Path(__file__).parents[1], "benchmarks.reach:Reach-v0"
 CHOOSERS = [name for name, forms in ALGORITHMS.items() if "discrete" in forms[0].kinds]
 STEERERS = [
-    name
-    for name, forms in ALGORITHMS.items()
-    if "continuous" in forms[-1].kinds and name not in ("crr", "reinforce")
+    name for name, forms in ALGORITHMS.items() if "continuous" in forms[-1].kinds and name not in ("crr", "reinforce")
 ]
 
 
@@ -90,9 +88,7 @@ def test_two_workers_resume_export_and_evaluation(interrupted, simulator, name):
     np.testing.assert_equal(resumed | {"header": 0}, wanted | {"header": 0})
     assert policy["estimate"]["low"] < policy["estimate"]["value"] < policy["estimate"]["high"]
     env = gym.make(simulator)
-    (decision,) = Decider(policy_folder(Path(policy["model"]))).decide(
-        [{"observation": env.reset(seed=0)[0].tolist()}]
-    )
+    (decision,) = Decider(policy_folder(Path(policy["model"]))).decide([{"observation": env.reset(seed=0)[0].tolist()}])
     assert env.action_space.contains(np.array(decision["action"], env.action_space.dtype))
     assert decision["propensity"] > 0
 
@@ -183,8 +179,7 @@ def test_your_own_algorithm_from_the_docs(tmp_path, monkeypatch):
 def picture_rows(convert):
     pictures = np.random.default_rng(0).integers(0, 256, (6, 5, 4, 3), np.uint8)
     return pictures, [
-        {"e": i // 3, "t": i % 3, "cam": convert(picture), "a": i % 2, "r": 0}
-        for i, picture in enumerate(pictures)
+        {"e": i // 3, "t": i % 3, "cam": convert(picture), "a": i % 2, "r": 0} for i, picture in enumerate(pictures)
     ]
 
 
@@ -235,9 +230,8 @@ def test_a_bad_picture_names_its_row(tmp_path):
     with pytest.raises(InputError) as caught:
         preprocess(config, dataset_folder(config))
     assert 'missing or corrupt, as in {"episode":"0","order":1' in str(caught.value)
-    assert (
-        'is 4x3x3 (width, height, channels), but the others are 4x5x3, as in {"episode":"1","order":2'
-        in str(caught.value)
+    assert 'is 4x3x3 (width, height, channels), but the others are 4x5x3, as in {"episode":"1","order":2' in str(
+        caught.value
     )
 
 
@@ -250,9 +244,7 @@ def test_a_request_gives_its_latest_pictures(interrupted):
         [png(old), png(new)],
         [old.tolist(), old.tolist(), new.tolist()],
     ]
-    one, repeated, two, padded = (
-        d["mean"] for d in decider.decide([{"observation": request} for request in requests])
-    )
+    one, repeated, two, padded = (d["mean"] for d in decider.decide([{"observation": request} for request in requests]))
     assert one == repeated != two == padded
     with pytest.raises(RequestError, match="but the others are 21x21x1"):
         decider.decide([{"observation": png(new[:5])}])

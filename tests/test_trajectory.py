@@ -22,9 +22,7 @@ def test_to_transition():
     ):
         for part, fields in expected.items():
             for name, values in fields.items():
-                close(
-                    getattr(getattr(found, part), name), step_types(values) if name == "step_type" else values
-                )
+                close(getattr(getattr(found, part), name), step_types(values) if name == "step_type" else values)
     with pytest.raises(ValueError, match="rank"):
         to_transition(trajectory._replace(discount=torch.ones(3)))
 

@@ -66,7 +66,5 @@ def test_transitions_follow_the_definition_and_never_cross_episodes(drawn, n):
 
 
 def test_returns_stop_at_the_end_of_a_truncated_episode():
-    returns = returns_to_go(
-        np.array([[1.0], [2], [4]]), np.array([0.5, 0.5, 0]), np.array([False, True, True])
-    )
+    returns = returns_to_go(np.array([[1.0], [2], [4]]), np.array([0.5, 0.5, 0]), np.array([False, True, True]))
     close(returns[:, 0], [2, 2, 4])

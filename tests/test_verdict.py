@@ -38,10 +38,7 @@ def test_intervals_hold_the_truth_and_are_not_idle():
             truth = calibration.setup(record["problem"])[2]
             assert record["half_width"] < abs(truth["greedy"] - truth["logged"]) / 3
             assert not record["fitted"]
-            assert (
-                record["by_mdr"] == (record["problem"] in ("masked", "cut_off"))
-                or record["problem"] == "continuous"
-            )
+            assert record["by_mdr"] == (record["problem"] in ("masked", "cut_off")) or record["problem"] == "continuous"
 
 
 @needs_data
@@ -122,9 +119,7 @@ def test_guardrails_go_by_the_bound(limits, status):
 )
 def test_a_tiny_held_out_set_cannot_tell(episodes, cause):
     problem = problems.masked()
-    report = judged(problems.sample_of(problem, episodes, 0, {"new": problem.policies()["half"]}))[
-        "policies"
-    ]["new"]
+    report = judged(problems.sample_of(problem, episodes, 0, {"new": problem.policies()["half"]}))["policies"]["new"]
     assert report["verdict"] == "cannot_tell"
     assert cause in report["reason"]
     assert report["estimate"] is None or report["estimate"]["low"] < report["estimate"]["high"]
@@ -184,9 +179,7 @@ def test_actions_beyond_clipped_bounds_do_not_discredit_true_densities():
 
 def test_promotion_on_fitted_propensities_needs_the_setting():
     problem = problems.parametric()
-    sample = with_propensity(
-        problems.sample_of(problem, 2000, 0, {"new": problem.policies()["half"]}), np.nan
-    )
+    sample = with_propensity(problems.sample_of(problem, 2000, 0, {"new": problem.policies()["half"]}), np.nan)
     refused, allowed = judged(sample), judged(sample, allow_fitted=True)
     assert refused["winner"] is None
     assert "allow_fitted_propensities" in refused["reason"]
@@ -206,9 +199,7 @@ def test_a_policy_known_only_by_its_probability_of_the_logged_action():
 def test_fitted_q_says_when_it_has_not_converged(monkeypatch):
     problem = replace(problems.cut_off(), gamma=0.999)
     monkeypatch.setattr(fitted_q, "steps_for", lambda *args, **kwargs: 30)
-    report = judged(problems.sample_of(problem, 100, 0, {"new": problem.policies()["greedy"]}))["policies"][
-        "new"
-    ]
+    report = judged(problems.sample_of(problem, 100, 0, {"new": problem.policies()["greedy"]}))["policies"]["new"]
     assert not report["converged"]
     assert "not converged" in report["reason"]
 

@@ -15,17 +15,13 @@ QUIET = {"logger_adapter": d3rlpy.logging.NoopAdapterFactory(), "show_progress":
 
 
 def dataset():
-    return d3rlpy.dataset.MDPDataset(
-        *(ARRAYS[name] for name in ("state", "action", "reward", "terminal", "timeout"))
-    )
+    return d3rlpy.dataset.MDPDataset(*(ARRAYS[name] for name in ("state", "action", "reward", "terminal", "timeout")))
 
 
 def rate(config, batch_size, device, compiled, seconds):
     """Updates a second, each with its own sampled batch, as in `fit`."""
     data = dataset()
-    model = getattr(d3rlpy.algos, config)(batch_size=batch_size, compile_graph=compiled).create(
-        device=f"{device}:0"
-    )
+    model = getattr(d3rlpy.algos, config)(batch_size=batch_size, compile_graph=compiled).create(device=f"{device}:0")
     model.build_with_dataset(data)
     rates = []
     for _ in range(4):  # The first warms up.

@@ -11,8 +11,4 @@ ESTIMATORS = {
     "dr": ope.DoublyRobust,
     "wdr": ope.SelfNormalizedDoublyRobust,
 }
-print(
-    json.dumps(
-        {name: float(estimator().estimate_policy_value(**inputs)) for name, estimator in ESTIMATORS.items()}
-    )
-)
+print(json.dumps({name: float(estimator().estimate_policy_value(**inputs)) for name, estimator in ESTIMATORS.items()}))

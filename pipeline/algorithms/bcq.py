@@ -42,9 +42,7 @@ class BCQ(Algorithm):
     def q_loss(self, batch: Batch) -> Tensor:
         with torch.no_grad():
             chooser, valuer = (q(batch.next).squeeze(1) for q in (self.q, self.q_target))
-            target = batch.reward + batch.discount * greedy_value(
-                chooser, valuer, self._supported(batch.next)
-            )
+            target = batch.reward + batch.discount * greedy_value(chooser, valuer, self._supported(batch.next))
         return td_loss(self.q.at(batch.now, batch.action).squeeze(1), target)
 
     def policy(self, seen: Observation) -> Tensor:

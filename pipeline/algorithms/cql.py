@@ -92,14 +92,10 @@ class ContinuousCQL(Algorithm):
         noise, unit = self.draws(batch), self.problem.step_scale
         with torch.no_grad():
             next_action, _ = self.actor.sample(batch.next.state, noise[0])
-            target = twin_target(
-                batch.reward, batch.discount, self.critics_target.at(batch.next, next_action)
-            )
+            target = twin_target(batch.reward, batch.discount, self.critics_target.at(batch.next, next_action))
         q = self.critics.at(batch.now, batch.action)
         error = twin_loss(q, target) / unit**2
-        penalty = sampled_cql_penalty(
-            self.critics, self.actor, batch.now.state, batch.next.state, q, noise[2:], unit
-        )
+        penalty = sampled_cql_penalty(self.critics, self.actor, batch.now.state, batch.next.state, q, noise[2:], unit)
         return {"loss": error + self.settings.alpha * penalty, "td": error, "penalty": penalty}
 
     def actor_loss(self, batch: Batch) -> Tensor:

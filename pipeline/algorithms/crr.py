@@ -46,9 +46,7 @@ class CRR(Algorithm):
     def q_loss(self, batch: Batch) -> Tensor:
         with torch.no_grad():
             next_value = self.q_target.expected(batch.next, self.actor(batch.next), batch.noise)
-        return td_loss(
-            self.q.at(batch.now, batch.action).squeeze(1), batch.reward + batch.discount * next_value
-        )
+        return td_loss(self.q.at(batch.now, batch.action).squeeze(1), batch.reward + batch.discount * next_value)
 
     def actor_loss(self, batch: Batch) -> Tensor:
         settings = self.settings

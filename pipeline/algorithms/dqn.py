@@ -58,9 +58,7 @@ class DQN(Algorithm):
         return td_loss(self.outcomes.at(batch.now, batch.action), batch.outcome)
 
     def policy(self, seen: Observation) -> Tensor:
-        return choose(
-            self.q(seen).squeeze(1), seen.allowed, self.settings.temperature / self.problem.scale[0]
-        )
+        return choose(self.q(seen).squeeze(1), seen.allowed, self.settings.temperature / self.problem.scale[0])
 
     def predicted_outcomes(self, seen: Observation) -> Tensor | None:
         if not self.settings.reward_model:

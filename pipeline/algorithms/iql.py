@@ -34,9 +34,7 @@ class IQL(Algorithm):
         self.critics_target = frozen_copy(self.critics)
         self.phases = (
             # The two share one advantage and no weights, so one step serves both.
-            Phase(
-                "value_and_actor", self.value_and_actor_loss, trains=nn.ModuleList([self.value, self.actor])
-            ),
+            Phase("value_and_actor", self.value_and_actor_loss, trains=nn.ModuleList([self.value, self.actor])),
             Phase("critics", self.critic_loss, trains=self.critics),
         )
         self.targets = (Target(self.critics_target, follows=self.critics, rate=settings.target_rate),)

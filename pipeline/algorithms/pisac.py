@@ -116,34 +116,26 @@ class PISAC(Algorithm):
             self.backward_head = GaussianHead(ENCODING + problem.frames)
             learned = nn.ModuleList([self.encoder, self.forward_head, self.backward_head])
             self.phases += (Phase("bottleneck", self.bottleneck_loss, trains=learned),)
-            self.targets += (
-                Target(self.backward_encoder, follows=self.encoder, rate=settings.backward_rate),
-            )
+            self.targets += (Target(self.backward_encoder, follows=self.encoder, rate=settings.backward_rate),)
 
     def critic_loss(self, batch: Frames) -> Loss:
         settings, noise, unit = self.settings, self._draws(batch), self.problem.step_scale
         now, (action, _), reached = self._transition(batch)
         values, targets = [], []
         for view in range(1 + settings.augmented_q):
-            with (
-                torch.no_grad()
-            ):  # The online encoder picks the next action, and the target encoder values it.
+            with torch.no_grad():  # The online encoder picks the next action, and the target encoder values it.
                 later = self._view(batch, reached.observation, _NEXT + view)
                 next_state = self.encode(self.encoder, later).state
                 next_action, log_prob = self.actor.sample(next_state, noise[view])
                 next_q = self.critics_target.at(self.encode(self.encoder_target, later), next_action)
-                targets.append(
-                    soft_target(reached.reward, reached.discount, next_q, log_prob, self.temperature.alpha)
-                )
+                targets.append(soft_target(reached.reward, reached.discount, next_q, log_prob, self.temperature.alpha))
             with torch.set_grad_enabled(settings.critic_gradient and torch.is_grad_enabled()):
                 seen = self.encode(self.encoder, self._view(batch, now.observation, _NOW + view))
             values.append(self.critics.at(seen, action))
         error = augmented_q_loss(values, targets) / unit**2
         if not settings.conservatism:
             return error
-        penalty = sampled_cql_penalty(
-            self.critics, self.actor, seen.state, next_state, values[-1], noise[3:], unit
-        )
+        penalty = sampled_cql_penalty(self.critics, self.actor, seen.state, next_state, values[-1], noise[3:], unit)
         return {"loss": error + settings.conservatism * penalty, "td": error, "penalty": penalty}
 
     def actor_loss(self, batch: Frames) -> Loss:
@@ -161,25 +153,19 @@ class PISAC(Algorithm):
         mean = self.forward_head(torch.cat([past, trajectory.action[:, :k].flatten(1)], 1), valid)
 
         def future(lag: int) -> Tensor:
-            encoding = self.backward_encoder(
-                self._view(batch, self._frame(batch, k + lag), _FUTURE + lag).pixels
-            )
+            encoding = self.backward_encoder(self._view(batch, self._frame(batch, k + lag), _FUTURE + lag).pixels)
             rewards = trajectory.reward[:, lag : k + lag] / self.problem.step_scale
             return self.backward_head.forward(torch.cat([encoding, rewards], 1), valid)
 
         z = mean + batch.noise[:, -ENCODING:]
-        return bottleneck_loss(
-            z, mean, (future(0), future(1)), valid, self.settings.beta, self.settings.smoothing
-        )
+        return bottleneck_loss(z, mean, (future(0), future(1)), valid, self.settings.beta, self.settings.smoothing)
 
     def policy(self, seen: Observation) -> Tensor:
         return self.actor.served(self.encode(self.encoder, seen).state)
 
     def encode(self, encoder: PixelEncoder, seen: Observation) -> Observation:
         """The pictures' encoding, and any other features, as the state."""
-        return seen._replace(
-            state=torch.cat([encoder(seen.pixels), seen.state[:, : self.problem.vector_width]], 1)
-        )
+        return seen._replace(state=torch.cat([encoder(seen.pixels), seen.state[:, : self.problem.vector_width]], 1))
 
     def _transition(self, batch: Frames) -> Transition:
         return to_n_step_transition(slice_to(batch.trajectory, 1, self.settings.n_step + 1), gamma=1.0)
@@ -189,9 +175,7 @@ class PISAC(Algorithm):
         return map_leaves(lambda leaf: leaf[:, time], seen)
 
     def _view(self, batch: Frames, seen: Observation, view: int) -> Observation:
-        return seen._replace(
-            pixels=random_shift(seen.pixels, batch.noise[:, 2 * view : 2 * view + 2], self.shift)
-        )
+        return seen._replace(pixels=random_shift(seen.pixels, batch.noise[:, 2 * view : 2 * view + 2], self.shift))
 
     def _draws(self, batch: Frames) -> Tensor:
         return self.draws(batch._replace(noise=batch.noise.split(self.noise_widths, 1)[1]))

@@ -111,9 +111,7 @@ class PolicyGradient(Algorithm):
             if isinstance(self.critic, ActionValues)
             else self.critic(rows.seen)
         )
-        loss: Tensor = (rows.weight * (estimate - rows.target).square()).sum() / (
-            rows.weight > 0
-        ).sum().clamp(min=1)
+        loss: Tensor = (rows.weight * (estimate - rows.target).square()).sum() / (rows.weight > 0).sum().clamp(min=1)
         return loss
 
     def by_episode(self, batch: Frames) -> Iterator[Regression]:
@@ -144,9 +142,7 @@ class PolicyGradient(Algorithm):
         own = ratios.within if settings.correction == "product" else ratios.reaching
         weight = valid * (own.clamp(1e-12, settings.max_ratio) if settings.critic_of == "state" else 1.0)
         now, (action, _), _ = to_transition(batch.trajectory)
-        return map_leaves(
-            lambda leaf: leaf.flatten(0, 1), Regression(now.observation, action, target, weight)
-        )
+        return map_leaves(lambda leaf: leaf.flatten(0, 1), Regression(now.observation, action, target, weight))
 
     def score(self, batch: Frames) -> Scored:
         trajectory, shape = batch.trajectory, batch.trajectory.reward.shape

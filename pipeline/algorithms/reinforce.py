@@ -28,9 +28,7 @@ class ReinforceSettings(GradientSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.require_between(
-            0, torch.inf, "value_coefficient", "entropy_coefficient", "actor_penalty", "value_penalty"
-        )
+        self.require_between(0, torch.inf, "value_coefficient", "entropy_coefficient", "actor_penalty", "value_penalty")
         require(
             self.value_network or not (self.baseline or self.bootstrap),
             "baseline and bootstrap need value_network",
@@ -94,12 +92,8 @@ class Reinforce(Algorithm):
 
     def loss(self, batch: Frames) -> SharedLoss:
         trajectory, settings = batch.trajectory, self.settings
-        seen, action = map_leaves(
-            lambda leaf: leaf.flatten(0, 1), (trajectory.observation, trajectory.action)
-        )
-        log_prob, entropy = (
-            x.view_as(trajectory.reward) for x in self.actor.log_prob_and_entropy(seen, action)
-        )
+        seen, action = map_leaves(lambda leaf: leaf.flatten(0, 1), (trajectory.observation, trajectory.action))
+        log_prob, entropy = (x.view_as(trajectory.reward) for x in self.actor.log_prob_and_entropy(seen, action))
         value = self.value(seen).view_as(log_prob) if self.value else torch.zeros_like(log_prob)
         mask = finished(trajectory)
         log_prob = torch.where(mask, log_prob, 0.0)
@@ -107,14 +101,8 @@ class Reinforce(Algorithm):
         ratios = importance_ratios(log_ratio, settings.correction, settings.max_ratio)
         terms = yield from reinforce_terms(trajectory, log_prob, entropy, value, ratios, settings)
         for name, network in (("actor_penalty", self.actor), ("value_penalty", self.value)):
-            weights = (
-                [p for p in network.parameters() if p.dim() > 1]
-                if network and getattr(settings, name)
-                else []
-            )
-            terms[name] = getattr(settings, name) * sum(
-                (p.square().sum() for p in weights), log_prob.new_zeros(())
-            )
+            weights = [p for p in network.parameters() if p.dim() > 1] if network and getattr(settings, name) else []
+            terms[name] = getattr(settings, name) * sum((p.square().sum() for p in weights), log_prob.new_zeros(()))
         return {"loss": torch.stack(list(terms.values())).sum(), **terms, **weight_diagnostics(ratios, mask)}
 
     def policy(self, seen: Observation) -> Tensor:

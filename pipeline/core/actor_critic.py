@@ -72,9 +72,7 @@ def twin_target(reward: Tensor, discount: Tensor, next_q: Tensor) -> Tensor:
     return reward + discount * next_q.amin(0)
 
 
-def soft_target(
-    reward: Tensor, discount: Tensor, next_q: Tensor, next_log_prob: Tensor, alpha: Tensor
-) -> Tensor:
+def soft_target(reward: Tensor, discount: Tensor, next_q: Tensor, next_log_prob: Tensor, alpha: Tensor) -> Tensor:
     return twin_target(reward, discount, next_q - alpha * next_log_prob)
 
 
@@ -100,9 +98,7 @@ def sampled_cql_penalty(
         )
         draws = anywhere, actor.sample(state, noise[1]), actor.sample(next_state, noise[2])
         actions, log_density = (torch.cat(part).transpose(0, 1) for part in zip(*draws, strict=True))
-    soft_maximum = (critics.of(state, actions) / unit - log_density).logsumexp(-1) - math.log(
-        actions.shape[1]
-    )
+    soft_maximum = (critics.of(state, actions) / unit - log_density).logsumexp(-1) - math.log(actions.shape[1])
     return (soft_maximum - logged_q / unit).mean(-1).sum()
 
 

@@ -136,10 +136,6 @@ class Encoder(nn.Module):
     def forward(self, state: Tensor, allowed: Tensor, candidates: Tensor, pixels: Tensor) -> Observation:
         described = self.candidate(candidates) if self.kind == "parametric" else candidates
         state = self.state(state)
-        if (
-            self.cell
-        ):  # With a thumbnail in the state, networks that have no convolutions see the pictures too.
-            state = torch.cat(
-                [state, nn.functional.avg_pool2d(pixels.float(), self.cell).flatten(1) / 64 - 1], 1
-            )
+        if self.cell:  # With a thumbnail in the state, networks that have no convolutions see the pictures too.
+            state = torch.cat([state, nn.functional.avg_pool2d(pixels.float(), self.cell).flatten(1) / 64 - 1], 1)
         return Observation(state, allowed, described, pixels)

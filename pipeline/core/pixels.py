@@ -34,9 +34,7 @@ def shifted(images: Tensor, offsets: Tensor, pad: int) -> Tensor:
 def random_shift(images: Tensor, noise: Tensor, pad: int) -> Tensor:
     """`noise` [B, 2] is standard normal; each offset from 0 to `2 * pad` is equally likely."""
     return (
-        shifted(images, (torch.special.ndtr(noise) * (2 * pad + 1)).long().clamp(max=2 * pad), pad)
-        if pad
-        else images
+        shifted(images, (torch.special.ndtr(noise) * (2 * pad + 1)).long().clamp(max=2 * pad), pad) if pad else images
     )
 
 
@@ -45,9 +43,7 @@ class FilterResponseNorm(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.gain, self.bias, self.threshold = (
-            nn.Parameter(torch.full((channels, 1, 1), x)) for x in (1.0, 0.0, 0.0)
-        )
+        self.gain, self.bias, self.threshold = (nn.Parameter(torch.full((channels, 1, 1), x)) for x in (1.0, 0.0, 0.0))
 
     def forward(self, h: Tensor) -> Tensor:
         scale = self.gain * (h.square().mean((2, 3), keepdim=True) + 1e-6).rsqrt()
@@ -57,16 +53,12 @@ class FilterResponseNorm(nn.Module):
 class PixelEncoder(nn.Module):
     def __init__(self, channels: int, height: int, width: int) -> None:
         super().__init__()
-        require(
-            min(height, width) >= 19, f"pisac needs pictures of at least 19x19 pixels, not {width}x{height}."
-        )
+        require(min(height, width) >= 19, f"pisac needs pictures of at least 19x19 pixels, not {width}x{height}.")
         self.net = nn.Sequential()
         for inputs, stride in ((channels, 2), *[(_CHANNELS, 1)] * 3):
             self.net.extend([nn.Conv2d(inputs, _CHANNELS, 3, stride), FilterResponseNorm(_CHANNELS)])
             height, width = (height - 3) // stride + 1, (width - 3) // stride + 1
-        self.net.extend(
-            [nn.Flatten(), nn.Linear(_CHANNELS * height * width, ENCODING), nn.LayerNorm(ENCODING)]
-        )
+        self.net.extend([nn.Flatten(), nn.Linear(_CHANNELS * height * width, ENCODING), nn.LayerNorm(ENCODING)])
 
     def forward(self, pixels: Tensor) -> Tensor:  # [B, C, H, W] bytes to [B, ENCODING]
         encoding: Tensor = self.net(pixels.float() / 255)

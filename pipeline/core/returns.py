@@ -89,9 +89,7 @@ def step_weights(
 def moments(values: Tensor, weight: Tensor) -> Tensor:
     """[3] The weighted count, sum and sum of squares. Workers can average these."""
     values = values.double()
-    return torch.stack(
-        [weight.sum().double() + 1e-30, (weight * values).sum(), (weight * values.square()).sum()]
-    )
+    return torch.stack([weight.sum().double() + 1e-30, (weight * values).sum(), (weight * values.square()).sum()])
 
 
 def mean_and_std(moments: Tensor) -> tuple[Tensor, Tensor]:

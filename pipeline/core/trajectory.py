@@ -102,18 +102,14 @@ def to_transition(trajectory: Trajectory, next_trajectory: Trajectory | None = N
     """Pair each frame with the one after it: in `trajectory` itself, or at its place in `next_trajectory`."""
     ranks = (2,) if next_trajectory is None else (1, 2)
     if trajectory.discount.dim() not in ranks:
-        raise ValueError(
-            f"discount must have a rank in {ranks}, but has shape {tuple(trajectory.discount.shape)}"
-        )
+        raise ValueError(f"discount must have a rank in {ranks}, but has shape {tuple(trajectory.discount.shape)}")
     if next_trajectory is None:
         trajectory, next_trajectory = slice_to(trajectory, 1, -1), slice_from(trajectory, 1, 1)
     unknown = torch.zeros_like(trajectory.reward)
     return Transition(
         TimeStep(trajectory.step_type, unknown, unknown, trajectory.observation),
         ActionStep(trajectory.action, trajectory.policy_info),
-        TimeStep(
-            trajectory.next_step_type, trajectory.reward, trajectory.discount, next_trajectory.observation
-        ),
+        TimeStep(trajectory.next_step_type, trajectory.reward, trajectory.discount, next_trajectory.observation),
     )
 
 

@@ -31,9 +31,7 @@ def transitions(rows: Rows, discounting: Discounting) -> Transitions:
     following = np.arange(len(rows)) + ~last
     gap = np.where(last, discounting.time_unit or 1.0, rows.time[following] - rows.time)
     terminates = (rows.ending[following] == Ending.TERMINAL) & (last | ~rows.acted[following])
-    factor = (
-        discounting.gamma ** (gap / discounting.time_unit if discounting.time_unit else 1.0) * ~terminates
-    )
+    factor = discounting.gamma ** (gap / discounting.time_unit if discounting.time_unit else 1.0) * ~terminates
 
     row = np.flatnonzero(starts)
     at, going = row, np.ones(len(row), bool)

@@ -29,9 +29,7 @@ def encode_actions(table: Table, logs: Logs, types: Mapping[str, str]) -> Action
     paths = [table.find(name, "logs.action") for name in logs.action]
     action, allowed = table.at(paths[0]), _allowed(table, logs)
     kind = logs.action_kind or _infer_kind(table, logs, action, allowed)
-    require(
-        kind == "continuous" or len(paths) == 1, "logs.action: only continuous actions span several columns."
-    )
+    require(kind == "continuous" or len(paths) == 1, "logs.action: only continuous actions span several columns.")
     require(
         kind == "discrete" or not (logs.reward_bonus or logs.actions),
         "logs.actions and logs.reward_bonus need discrete actions.",
@@ -80,20 +78,14 @@ def _infer_kind(table: Table, logs: Logs, action: Value, allowed: Value | None) 
 
 def _discrete(table: Table, logs: Logs, action: Value, allowed: Value | None) -> Actions:
     require(not action.nested, "logs.action: a discrete action must be a single name or number.")
-    offered = (
-        None
-        if allowed is None
-        else F.transform(allowed.column, lambda x: Value(x, allowed.at((0,)).type).text())
-    )
+    offered = None if allowed is None else F.transform(allowed.column, lambda x: Value(x, allowed.at((0,)).type).text())
     names = logs.actions
     if names is None:
         mentioned = F.array(action.text())
         if offered is not None:
             mentioned = F.concat(mentioned, F.coalesce(offered, strings([])))
         (found,) = levels(table.frame.select(F.explode(mentioned).alias("name")), [F.col("name")])
-        names = sorted(
-            found, key=lambda name: (int(name) if re.fullmatch(r"-?\d+", name) else float("inf"), name)
-        )
+        names = sorted(found, key=lambda name: (int(name) if re.fullmatch(r"-?\d+", name) else float("inf"), name))
     require(bool(names), "logs.action: no row has an action.")
     require(len(set(names)) == len(names), "logs.actions lists an action twice.")
     require(len(names) <= MAX_CHOICES, f"logs.action has over {MAX_CHOICES:,} different values, the limit.")
@@ -105,9 +97,7 @@ def _discrete(table: Table, logs: Logs, action: Value, allowed: Value | None) ->
     }
     checks = {"the action is not among logs.actions": F.col("action") < 0}
     if offered is not None:
-        mask = F.transform(
-            strings(names), lambda name: F.coalesce(F.array_contains(offered, name), offered.isNull())
-        )
+        mask = F.transform(strings(names), lambda name: F.coalesce(F.array_contains(offered, name), offered.isNull()))
         columns["allowed"] = mask
     if offered is not None and logs.actions:
         columns["unknown_allowed"] = F.size(F.array_except(offered, strings(names))) > 0
@@ -126,9 +116,7 @@ def _parametric(table: Table, action: Value, allowed: Value, types: Mapping[str,
         0 < most <= MAX_CHOICES,
         f"logs.allowed must list 1 to {MAX_CHOICES:,} candidates a row, but lists up to {most:,}.",
     )
-    fields = survey(
-        Table(table.frame.select(F.explode(allowed.column).alias("action"))), [("action",)], types
-    )
+    fields = survey(Table(table.frame.select(F.explode(allowed.column).alias("action"))), [("action",)], types)
     require(bool(fields), "logs.allowed: the candidates have no features.")
 
     def features(candidate: Value) -> Column:
@@ -155,19 +143,13 @@ def _continuous(table: Table, logs: Logs, paths: list[Path]) -> Actions:
     require(bool(fields), "logs.action: no row has an action.")
     values = [table.at(field.path) for field in fields]
     acted = F.coalesce(*(value.text() for value in values)).isNotNull()
-    action = F.array(
-        *(F.when(acted, F.coalesce(value.number(), F.lit(NAN))).otherwise(0.0) for value in values)
-    )
+    action = F.array(*(F.when(acted, F.coalesce(value.number(), F.lit(NAN))).otherwise(0.0) for value in values))
     bounds = _declared_bounds(logs, fields)
     checks = {
-        "the action is not a finite number in every dimension": F.exists(
-            "action", lambda x: ~(F.abs(x) < float("inf"))
-        )
+        "the action is not a finite number in every dimension": F.exists("action", lambda x: ~(F.abs(x) < float("inf")))
     }
     for index, (low, high) in bounds.items():
-        require(
-            low < high, f"logs.action_bounds: {fields[index].name!r} needs a low bound below its high one."
-        )
+        require(low < high, f"logs.action_bounds: {fields[index].name!r} needs a low bound below its high one.")
         if logs.out_of_bounds == "refuse":
             reason = f"{fields[index].name} is outside [{low:g}, {high:g}] (logs.out_of_bounds: clip would accept it)"
             checks[reason] = F.col("acted") & ~F.col("action")[index].between(low, high)

@@ -74,9 +74,7 @@ def typed(frame: DataFrame, keep_as_text: set[str | None]) -> DataFrame:
     kept = {name.casefold() for name in keep_as_text if name}
     return frame.select(
         [
-            column(name)
-            if name.casefold() in kept
-            else _convert(frame, name, Cell(found.get(index, 0))).alias(name)
+            column(name) if name.casefold() in kept else _convert(frame, name, Cell(found.get(index, 0))).alias(name)
             for index, name in enumerate(frame.columns)
         ]
     )
@@ -102,7 +100,5 @@ def _parsed(frame: DataFrame, text: Column) -> Column:
     spark, line = frame.sparkSession, F.concat(F.lit('{"cell":'), text, F.lit("}"))
     lines: Any = frame.where(text.rlike(r"^[\[{]")).select(line)._jdf
     jvm: Any = spark._jvm  # PySpark offers this reader only for Python RDDs, which are slow.
-    schema = DataFrame(
-        spark._jsparkSession.read().json(getattr(lines, "as")(jvm.Encoders.STRING())), spark
-    ).schema
+    schema = DataFrame(spark._jsparkSession.read().json(getattr(lines, "as")(jvm.Encoders.STRING())), spark).schema
     return F.from_json(line, schema)["cell"] if schema.names == ["cell"] else text

@@ -32,9 +32,7 @@ class Partitioning(NamedTuple):
     def plan(cls, steps: Steps, rows: int, holdout: float) -> "Partitioning":
         layout = steps.layout
         row_bytes = (
-            128
-            + math.prod(layout.picture)
-            + 4 * (len(layout.state) + layout.choices * len(layout.action_fields))
+            128 + math.prod(layout.picture) + 4 * (len(layout.state) + layout.choices * len(layout.action_fields))
         )
         parts = rows * (row_bytes + layout.choices * bool(layout.allowed_path)) / _PART_BYTES
         return cls(holdout, math.ceil(parts * holdout), math.ceil(parts * (1 - holdout)))
@@ -81,16 +79,15 @@ def to_episodes(steps: Steps, logs: Logs, parts: Partitioning, counter: Observat
         }
     )
     checks = {
-        f"two different rows have the same {'episode and order' if logs.episode else 'id'}": F.col(
-            "repeated"
-        ),
-        "rows follow an ending flag or an end marker (a row with no action)": (
-            F.col("ending") == int(Ending.NONE)
-        )
+        f"two different rows have the same {'episode and order' if logs.episode else 'id'}": F.col("repeated"),
+        "rows follow an ending flag or an end marker (a row with no action)": (F.col("ending") == int(Ending.NONE))
         & (terminal | F.col("truncated") | ~F.col("acted")),
     }
     if "allowed" in frame.columns:
-        reason = "a state that is not terminal allows no action (if it is terminal, say so with logs.terminal or logs.last_row)"
+        reason = (
+            "a state that is not terminal allows no action (if it is terminal, "
+            "say so with logs.terminal or logs.last_row)"
+        )
         checks[reason] = (F.col("ending") != int(Ending.TERMINAL)) & ~F.array_contains("allowed", True)
     frame = frame.withColumn("reason", F.coalesce("reason", first_reason(checks)))
     frame = frame.withColumn("rejected", F.first("reason", ignorenulls=True).over(whole))

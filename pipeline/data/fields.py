@@ -22,9 +22,7 @@ _NUMBER = re.compile(r"[+-]?((0|[1-9]\d*)([.,]\d*)*|\.\d+)([eE][+-]?\d+)?")
 def declared_type(field: Field, types: Mapping[str, str]) -> str | None:
     """Keys are names or globs, of a field or of anything that holds it."""
     names = [Field(field.path[:end]).name for end in range(len(field.path), 0, -1)]
-    return next(
-        (types[key] for name in names for key in types if key == name or fnmatchcase(name, key)), None
-    )
+    return next((types[key] for name in names for key in types if key == name or fnmatchcase(name, key)), None)
 
 
 def leaves(table: Table, paths: Sequence[Path]) -> list[Path]:
@@ -70,25 +68,19 @@ def survey(table: Table, paths: Sequence[Path], types: Mapping[str, str]) -> tup
     values = {path: table.at(path) for path in leaves(table, paths)}
     declared = {path: declared_type(Field(path), types) for path in values}
     exact = T.IntegerType | T.LongType | T.DoubleType | T.DecimalType  # pandas makes ids with gaps doubles.
-    wide = [
-        path for path, value in values.items() if isinstance(value.type, exact) and isinstance(path[-1], str)
-    ]
+    wide = [path for path, value in values.items() if isinstance(value.type, exact) and isinstance(path[-1], str)]
     greatest = (F.max(F.nanvl(values[path].number(), F.lit(0.0))) for path in wide)
     largest = table.frame.agg(*greatest).collect()[0] if wide else []
     maybe_text = {path for path, most in zip(wide, largest, strict=True) if (most or 0) >= _EXACT_IN_FLOAT32}
     maybe_text |= {path for path, value in values.items() if isinstance(value.type, T.StringType)}
-    texts = [
-        p for p in values if declared[p] == "category" or (p in maybe_text and declared[p] in (None, "enum"))
-    ]
+    texts = [p for p in values if declared[p] == "category" or (p in maybe_text and declared[p] in (None, "enum"))]
     found = levels(table.frame, [values[path].text() for path in texts])
     chosen = {
         path: tuple(names)
         for path, names in zip(texts, found, strict=True)
         if declared[path] or _is_category(Field(path).name, values[path], names)
     }
-    lenient = {
-        path for path, value in values.items() if declared[path] and isinstance(value.type, T.StringType)
-    }
+    lenient = {path for path, value in values.items() if declared[path] and isinstance(value.type, T.StringType)}
     return tuple(Field(path, chosen.get(path), path in lenient) for path in values)
 
 
@@ -97,10 +89,7 @@ def levels(frame: DataFrame, texts: Sequence[Column]) -> list[list[str]]:
     found: list[list[str]] = [[] for _ in texts]
     if texts:
         counts = (
-            frame.select(F.posexplode(F.array(*texts)).alias("index", "text"))
-            .dropna()
-            .groupBy("index", "text")
-            .count()
+            frame.select(F.posexplode(F.array(*texts)).alias("index", "text")).dropna().groupBy("index", "text").count()
         )
         rank = F.row_number().over(Window.partitionBy("index").orderBy(F.desc("count"), "text"))
         ranked = counts.select("index", rank.alias("rank"), "text").where(F.col("rank") <= MAX_LEVELS)
@@ -116,9 +105,7 @@ def _is_category(name: str, value: Value, texts: list[str]) -> bool:
     if len(numbers) <= max(MAX_ENUM_VALUES, 0.8 * len(texts)):
         return bool(texts)
     # Mostly numbers, though typed as text. As categories, their order would be lost without a word.
-    odd = [
-        text for text in texts if not (_NUMBER.fullmatch(text) and "," not in text and text.count(".") < 2)
-    ]
+    odd = [text for text in texts if not (_NUMBER.fullmatch(text) and "," not in text and text.count(".") < 2)]
     odd = [text for text in odd if text.lower() != "nan"]
     if odd and not any(re.fullmatch(r"0\d+", text) for text in odd):
         raise InputError(

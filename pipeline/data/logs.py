@@ -35,13 +35,9 @@ def log_files(logs: Logs) -> list[Path]:
         matches = [pattern] if Path(pattern).exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
         require(bool(matches), f"logs.path: there is nothing at {pattern}")
         for match in map(Path, matches):
-            inside = (
-                p for p in match.rglob("*") if not any(n[0] in "._" for n in p.relative_to(match).parts)
-            )
+            inside = (p for p in match.rglob("*") if not any(n[0] in "._" for n in p.relative_to(match).parts))
             found.update(inside if match.is_dir() else [match])
-    files = sorted(
-        p for p in found if p.is_file() and p.stat().st_size and p.name[0] != "." and p.name != "_SUCCESS"
-    )
+    files = sorted(p for p in found if p.is_file() and p.stat().st_size and p.name[0] != "." and p.name != "_SUCCESS")
     require(bool(files), f"the logs are empty: there is no file with content at {', '.join(logs.path)}")
     return files
 
@@ -62,15 +58,11 @@ def read_logs(spark: SparkSession, logs: Logs) -> DataFrame:
         elif kind == "json":
             # Only a failure in reading, not one in inferring the schema, names the file and the line.
             schema = reader().json(literal(files), mode="DROPMALFORMED").schema
-            require(
-                bool(schema.names), f"cannot read {files[0]}: no line of it is a JSON object with fields."
-            )
+            require(bool(schema.names), f"cannot read {files[0]}: no line of it is a JSON object with fields.")
             frames.append(reader().schema(schema).json(literal(files)))
         else:
             # Spark reads cells by position, so files with different headers are read apart.
-            pieces = [
-                reader().csv(literal(alike), **header.options) for header, alike in headers(files).items()
-            ]
+            pieces = [reader().csv(literal(alike), **header.options) for header, alike in headers(files).items()]
             frames.append(
                 typed(
                     _union([p.toDF(*map(str.strip, p.columns)) for p in pieces]),

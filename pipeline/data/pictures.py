@@ -45,10 +45,7 @@ def decoded(table: Table, pictures: Sequence[Picture]) -> Column:
         rows: list[tuple[bytes, str | None]] = []
         for values in zip(*columns, strict=True):
             try:
-                frames = [
-                    read_picture(value, picture.shape)
-                    for value, picture in zip(values, pictures, strict=True)
-                ]
+                frames = [read_picture(value, picture.shape) for value, picture in zip(values, pictures, strict=True)]
                 rows.append((np.concatenate(frames).tobytes(), None))
             except RequestError as error:
                 rows.append((b"", str(error)))

@@ -34,9 +34,7 @@ class Dataset:
             for dataset in datasets
             for part in dataset.manifest.split(heldout=False)
         ]
-        return Dataset(
-            like.folder, replace(like.manifest, parts=(*like.manifest.split(heldout=True), *parts))
-        )
+        return Dataset(like.folder, replace(like.manifest, parts=(*like.manifest.split(heldout=True), *parts)))
 
     @property
     def url(self) -> str:
@@ -74,9 +72,7 @@ class Dataset:
             outcome=np.stack([found[name] for name in outcomes], 1),
             time=found["time_since_first"],
             ending=found["ending"],
-            picture=np.frombuffer(b"".join(found.get("picture", ())), np.uint8).reshape(
-                part.rows, *layout.picture
-            ),
+            picture=np.frombuffer(b"".join(found.get("picture", ())), np.uint8).reshape(part.rows, *layout.picture),
             extra={name: found[name] for name in extra},
         )
 

@@ -31,9 +31,7 @@ _SQL_SETTINGS = {
     "spark.sql.codegen.hugeMethodLimit": "8000",  # The JVM does not compile longer methods.
     "spark.sql.constraintPropagation.enabled": "false",  # Slow to plan with many features.
 }
-_ABOUT_INPUT = (
-    r"MALFORMED_RECORD|FAILED_READ_FILE|CANNOT_READ_FILE|CANNOT_MERGE|CAST_|DIVIDE_BY|_OVERFLOW|COLUMN_"
-)
+_ABOUT_INPUT = r"MALFORMED_RECORD|FAILED_READ_FILE|CANNOT_READ_FILE|CANNOT_MERGE|CAST_|DIVIDE_BY|_OVERFLOW|COLUMN_"
 
 
 @contextmanager
@@ -58,9 +56,7 @@ def _not_about_an_interrupt(record: logging.LogRecord) -> bool:
 def summary(error: Exception) -> str:
     """Spark's own sentences and the root cause, without stacks or plans."""
     text = str(error)
-    causes = (
-        re.findall(r"\[[A-Z_.]{8,}\] (.*)", text) + re.findall(r"Caused by: [\w.$]+: (?!\[)(.*)", text)[-1:]
-    )
+    causes = re.findall(r"\[[A-Z_.]{8,}\] (.*)", text) + re.findall(r"Caused by: [\w.$]+: (?!\[)(.*)", text)[-1:]
     sentences = (cause.split(" SQLSTATE")[0][:400] for cause in causes or text.strip().splitlines()[:1])
     return " ".join(list(dict.fromkeys(sentences))[:4])
 
@@ -82,16 +78,12 @@ def _embedded(log: Path) -> Iterator[SparkSession]:
         "Install one (on Debian or Ubuntu: apt install openjdk-17-jre-headless), or set JAVA_HOME.",
     )
     log.parent.mkdir(parents=True, exist_ok=True)
-    loopback = environment(
-        SPARK_LOCAL_IP="127.0.0.1", SPARK_LOCAL_HOSTNAME="localhost", PYSPARK_PYTHON=sys.executable
-    )
+    loopback = environment(SPARK_LOCAL_IP="127.0.0.1", SPARK_LOCAL_HOSTNAME="localhost", PYSPARK_PYTHON=sys.executable)
     with tempfile.TemporaryDirectory() as scratch, no_survivors("SPARK"), loopback, log.open("ab") as output:
         # Hadoop looks this machine's name up, which would ask a name server if /etc/hosts lacks it.
         hosts = Path(scratch, "hosts")
         hosts.write_text(f"127.0.0.1 localhost {os.uname().nodename}\n")
-        options = (
-            f"-XX:+UseParallelGC -XX:-UsePerfData -Djdk.net.hosts.file={hosts} -Djava.io.tmpdir={scratch}"
-        )
+        options = f"-XX:+UseParallelGC -XX:-UsePerfData -Djdk.net.hosts.file={hosts} -Djava.io.tmpdir={scratch}"
         conf = SparkConf(loadDefaults=False).setMaster("local[*]").setAppName("policyloop")
         conf.setAll(list(_SQL_SETTINGS.items()))
         conf.set("spark.driver.memory", f"{max(1024, psutil.virtual_memory().available // 3 >> 20)}m")
@@ -103,9 +95,7 @@ def _embedded(log: Path) -> Iterator[SparkSession]:
         try:
             gateway = launch_gateway(conf, popen_kwargs={"stdout": output, "stderr": output})
         except PySparkRuntimeError:
-            raise InputError(
-                f"Spark's Java process did not start; it needs Java 17 or 21. See {log}."
-            ) from None
+            raise InputError(f"Spark's Java process did not start; it needs Java 17 or 21. See {log}.") from None
         spark = None
         try:
             with own_signals():

@@ -40,9 +40,7 @@ def to_steps(frame: DataFrame, config: Config) -> Steps:
     pictures = survey_pictures(table, shown)
     require(bool(state or pictures), "logs.state: these columns hold no values.")
     actions = encode_actions(table, logs, config.features.types)
-    allowed_path = (
-        table.find(logs.allowed, "logs.allowed") if logs.allowed and "allowed" in actions.columns else ()
-    )
+    allowed_path = table.find(logs.allowed, "logs.allowed") if logs.allowed and "allowed" in actions.columns else ()
     layout = Layout(
         state=state,
         pictures=pictures,
@@ -54,9 +52,7 @@ def to_steps(frame: DataFrame, config: Config) -> Steps:
     for key in config.features.types:
         fields = (*layout.state, *layout.action_fields)
         known = any(declared_type(field, {key: "found"}) for field in fields)
-        require(
-            known, f"features.types: there is no feature {key!r}. {suggestion(key, (f.name for f in fields))}"
-        )
+        require(known, f"features.types: there is no feature {key!r}. {suggestion(key, (f.name for f in fields))}")
 
     content = {
         "state": F.array(*(stored(table.at(field.path), field) for field in state)).cast("array<float>"),
@@ -71,9 +67,7 @@ def to_steps(frame: DataFrame, config: Config) -> Steps:
     identity = named.get("episode") or named.get("id")
     order, timed = _order(frame, named["order"]) if logs.episode else (F.lit(0).cast("long"), False)
     steps = frame.select(
-        (identity.text() if identity else _content_key(table, logs, layout, named["reward"])).alias(
-            "episode"
-        ),
+        (identity.text() if identity else _content_key(table, logs, layout, named["reward"])).alias("episode"),
         order.alias("sequence_number"),
         *(expression.alias(name) for name, expression in content.items()),
     ).withColumn("fingerprint", F.xxhash64(*content))
@@ -116,8 +110,10 @@ def _checks(logs: Logs, layout: Layout, actions: Actions) -> dict[str, Column]:
         "the row has no action": ~acted & F.lit(not logs.episode),
         "the reward is not a finite number": acted & not_finite(reward),
         **{f"the metric {name} is not a finite number": not_finite(value) for name, value in metrics.items()},
-        "an end marker (a row with no action) has a reward or metric, which belongs on the row of the action that earned it": ~acted
-        & F.exists(F.array(reward, *metrics.values()), lambda x: F.nanvl(x, F.lit(0.0)) != 0),
+        (
+            "an end marker (a row with no action) has a reward or metric, which "
+            "belongs on the row of the action that earned it"
+        ): ~acted & F.exists(F.array(reward, *metrics.values()), lambda x: F.nanvl(x, F.lit(0.0)) != 0),
         f"the propensity is not {'a positive density' if continuous else 'in (0, 1]'}": acted
         & ~F.isnan(propensity)
         & ~F.coalesce(in_range, F.lit(False)),
@@ -137,9 +133,7 @@ def _state_paths(table: Table, logs: Logs, policy_columns: list[str]) -> list[Pa
     taken = {name.casefold() for name in (*roles, *logs.action, *logs.metrics, *policy_columns) if name}
     for name, expression in reversed(logs.derive.items()):
         if name.casefold() in taken:
-            taken |= {
-                quoted or word for quoted, word in re.findall(r"`([^`]+)`|(\w+)", expression.casefold())
-            }
+            taken |= {quoted or word for quoted, word in re.findall(r"`([^`]+)`|(\w+)", expression.casefold())}
     paths: list[Path] = []
     for name in logs.state:
         require(
@@ -149,9 +143,7 @@ def _state_paths(table: Table, logs: Logs, policy_columns: list[str]) -> list[Pa
         if name in table.types or not set("*?[") & set(name):
             paths.append(table.find(name, "logs.state"))
             continue
-        matches = [
-            c for c in table.types if fnmatchcase(c.casefold(), name.casefold()) and c.casefold() not in taken
-        ]
+        matches = [c for c in table.types if fnmatchcase(c.casefold(), name.casefold()) and c.casefold() not in taken]
         require(bool(matches), f"logs.state: no column matches {name!r}. {suggestion(name, table.types)}")
         paths += [(match,) for match in sorted(matches, key=natural)]
     return paths
@@ -223,6 +215,4 @@ def _for_evaluation(table: Table, config: Config, layout: Layout, actions: Actio
 def _by_name(shares: Column, offered: Column, names: tuple[str, ...]) -> Column:
     """From the order of a row's allowed actions to the order of `names`."""
     listed = F.coalesce(offered, strings(names))
-    return F.transform(
-        strings(names), lambda name: F.get(shares, F.array_position(listed, name).cast("int") - 1)
-    )
+    return F.transform(strings(names), lambda name: F.get(shares, F.array_position(listed, name).cast("int") - 1))

@@ -88,9 +88,7 @@ class Table:
     def scalar(self, name: str, key: str) -> Value:
         value = self.at(self.find(name, key))
         if value.nested:
-            raise InputError(
-                f"{key}: {name!r} must hold single values, but holds {value.type.simpleString():.80}."
-            )
+            raise InputError(f"{key}: {name!r} must hold single values, but holds {value.type.simpleString():.80}.")
         return value
 
 

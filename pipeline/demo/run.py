@@ -21,9 +21,7 @@ USERS = 20_000
 def served_policy(model: str) -> Array:
     """[S, A] what a model of this problem serves."""
     decisions = Decider(Model(Path(model)).folder).decide(simulator.requests())
-    return np.array(
-        [[decision["probabilities"][action] for action in simulator.ACTIONS] for decision in decisions]
-    )
+    return np.array([[decision["probabilities"][action] for action in simulator.ACTIONS] for decision in decisions])
 
 
 def run_demo(folder: Path, overrides: Sequence[str] = ()) -> Result:

@@ -30,9 +30,7 @@ STAY = (1 - UNSUBSCRIBE) * (1 - _DRIFT)
 _hour = np.where(_night, _NIGHT, 1 - _NIGHT)
 START = _hour * (_fatigue < 2) / (2 * len(_APPEAL))
 _tired = np.clip(_fatigue[:, None] + _TIRING, 0, _MOST_FATIGUE)
-MOVES = (
-    (_segment[:, None, None] == _segment) * (_tired[:, :, None] == _fatigue) * _hour
-)  # [S, A, S], if the user stays
+MOVES = (_segment[:, None, None] == _segment) * (_tired[:, :, None] == _fatigue) * _hour  # [S, A, S], if the user stays
 _habit = ALLOWED * np.array([0.35, 0.25, 0.40])
 LOGGING_POLICY = _habit / _habit.sum(1, keepdims=True)
 

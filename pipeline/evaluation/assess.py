@@ -49,9 +49,7 @@ def assess(
                 report["metrics"][outcome] = scores
                 continue
             report |= scores | _diagnostics(headline, value, rules)
-            report["verdict"], report["reason"] = give_verdict(
-                name, headline, incumbent, gain, rules, fitted=fitted
-            )
+            report["verdict"], report["reason"] = give_verdict(name, headline, incumbent, gain, rules, fitted=fitted)
             report["segments"] = (
                 [] if headline is incumbent else _segments(headline.page, incumbent.page, shared, rules)
             )
@@ -70,9 +68,7 @@ def unassessed(reason: str) -> Report:
 
 
 def _intervals(estimates: Mapping[str, Array | None], rules: Rules) -> Report:
-    return {
-        name: None if r is None else percentile_interval(r, rules.confidence) for name, r in estimates.items()
-    }
+    return {name: None if r is None else percentile_interval(r, rules.confidence) for name, r in estimates.items()}
 
 
 def _diagnostics(headline: Headline, value: Quantity, rules: Rules) -> Report:
@@ -90,10 +86,7 @@ def _diagnostics(headline: Headline, value: Quantity, rules: Rules) -> Report:
         },
     }
     if page.other_bandwidths is not None:
-        others = (
-            Estimators(Weights(replace(page, probability=p), weights.resamples))
-            for p in page.other_bandwidths.T
-        )
+        others = (Estimators(Weights(replace(page, probability=p), weights.resamples)) for p in page.other_bandwidths.T)
         half, double = (each.snips if each.page.ratio.any() else None for each in others)
         report["other_bandwidths"] = _intervals({"half": half, "double": double}, rules)
     return report
@@ -103,9 +96,7 @@ def _segments(page: Page, incumbent: Page, method: Method, rules: Rules) -> list
     def within(whole: Page, inside: Array, resamples: Resamples) -> Headline:
         part = whole[inside]
         assert part.segment_visit_ratio is not None
-        part = replace(
-            part, visit_ratio=part.segment_visit_ratio, history_visit_ratio=part.segment_visit_ratio
-        )
+        part = replace(part, visit_ratio=part.segment_visit_ratio, history_visit_ratio=part.segment_visit_ratio)
         return Headline(Estimators(Weights(part, resamples)))
 
     segments = []
@@ -114,9 +105,7 @@ def _segments(page: Page, incumbent: Page, method: Method, rules: Rules) -> list
         own, rival = (within(each, inside, resamples) for each in (page, incumbent))
         known = resamples.users > 1 and own.page.ratio.any() and rival.page.ratio.any()
         gain = (
-            own.quantity("mdr" if method == "mdr" else "wdr", less=rival).estimate(rules.confidence)
-            if known
-            else None
+            own.quantity("mdr" if method == "mdr" else "wdr", less=rival).estimate(rules.confidence) if known else None
         )
         segments.append({"name": name, "episodes": own.weights.episodes, "gain": gain})
     return segments

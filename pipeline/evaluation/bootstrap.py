@@ -31,9 +31,7 @@ class Resamples:
         self.units = min(self.users, _MAX_UNITS)
         self.unit = numbered % self.units  # [n]
         drawn = np.random.default_rng(seed).integers(self.units, size=(RESAMPLES, self.units))
-        self.counts = np.array(
-            [np.ones(self.units), *(np.bincount(d, minlength=self.units) for d in drawn)]
-        ).T.copy()
+        self.counts = np.array([np.ones(self.units), *(np.bincount(d, minlength=self.units) for d in drawn)]).T.copy()
 
     def by_unit(self, values: Array) -> Array:
         return np.bincount(self.unit, values, self.units)

@@ -11,9 +11,7 @@ from pipeline.schema import Array
 
 MIN_EFFECTIVE = 30  # Fewer effective episodes than this prove nothing.
 THIN = 10  # With fewer than this, the value could be anywhere in the range of logged returns.
-_MODEL_ERROR = (
-    0.25  # Share of its correction to the value model that a modelled weighting is presumed to miss.
-)
+_MODEL_ERROR = 0.25  # Share of its correction to the value model that a modelled weighting is presumed to miss.
 
 
 class Linear(NamedTuple):
@@ -58,9 +56,7 @@ class Linear(NamedTuple):
         z = stats.t.isf(tail, max(self.effective, THIN) - 1)
         cubes = self.leverage**3
         pulls = np.array([cubes.sum(where=cubes > 0), -cubes.sum(where=cubes < 0)])
-        event = np.array([pulls @ self.jumps, pulls @ self.jumps[::-1]]) / max(
-            self.leverage @ self.leverage, 1e-300
-        )
+        event = np.array([pulls @ self.jumps, pulls @ self.jumps[::-1]]) / max(self.leverage @ self.leverage, 1e-300)
         skew = z * z * event / 2 * (self.effective >= THIN)  # Below that, the slack spans every event.
         return np.asarray(self.value + (skew + np.hypot(z * self.error, skew) + self.slack) * [-1, 1])
 

@@ -78,9 +78,7 @@ class Estimators:
 
     @cached_property
     def snips(self) -> Array:
-        return np.asarray(
-            self._weighted_sums(self.weights.discounting * self.weights.normalised * self.reward)[-1]
-        )
+        return np.asarray(self._weighted_sums(self.weights.discounting * self.weights.normalised * self.reward)[-1])
 
     @cached_property
     def wdr(self) -> Array:
@@ -105,9 +103,7 @@ class Estimators:
     def _partial(self) -> Array:
         """[J, B] Estimates that trust the weights for each of `magic.horizons`, and the model after that."""
         weights = self.weights
-        return np.asarray(
-            self.direct + self._weighted_sums(weights.discounting * weights.normalised * self.residual)
-        )
+        return np.asarray(self.direct + self._weighted_sums(weights.discounting * weights.normalised * self.residual))
 
     def _weighted_sums(self, terms: Array) -> Array:
         """[J, B] Sums of `terms` [n] over the steps before each horizon, normalised anew in each resample."""

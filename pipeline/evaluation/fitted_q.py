@@ -73,13 +73,9 @@ class FittedQ(Algorithm):
         blocks = []
         for block, seen in pool.blocks(row):
             # Evenly spread draws, moved at random in each row so that their error does not add up.
-            shift = torch.rand(
-                len(block), sobol.shape[1], generator=torch.Generator().manual_seed(int(block[0]))
-            )
+            shift = torch.rand(len(block), sobol.shape[1], generator=torch.Generator().manual_seed(int(block[0])))
             noises = torch.special.ndtri(((sobol.unsqueeze(1) + shift) % 1).clamp(1e-6, 1 - 1e-6))
-            v, expected = torch.stack([self._expected(self.q, seen, block, noise) for noise in noises]).mean(
-                0
-            )
+            v, expected = torch.stack([self._expected(self.q, seen, block, noise) for noise in noises]).mean(0)
             q, blind = self._by_outcome(self.q.at(seen, pool.action[block])), self._state_value(self.v, seen)
             none = torch.zeros_like(blind)
             parts = ((q[:, :-1], blind), (v, blind), (q[:, -1:].expand_as(v), none), (expected, none))
@@ -103,9 +99,7 @@ class FittedQ(Algorithm):
         return outputs.unflatten(1, (-1, len(self.level)))
 
 
-def fit_q(
-    sample: Sample, pool: Pool, training: Array, policies: Tensor, ratios: Tensor
-) -> tuple[FittedQ, Array]:
+def fit_q(sample: Sample, pool: Pool, training: Array, policies: Tensor, ratios: Tensor) -> tuple[FittedQ, Array]:
     """Also says, for each policy, whether its values at the start states had stopped moving."""
     model = build(partial(FittedQ, policies=policies, ratios=ratios), _SETTINGS, pool.problem, sample.seed)
     assert isinstance(model, FittedQ)
@@ -117,9 +111,7 @@ def fit_q(
         steps_for(len(training), passes=3, at_least=30 * pool.problem.horizon),
         torch.tensor(np.inf),
     )
-    for attempt in range(
-        _ROUNDS
-    ):  # Each restarts the learning rate, whose decay alone would still any value.
+    for attempt in range(_ROUNDS):  # Each restarts the learning rate, whose decay alone would still any value.
         start(model, sample, pool.view(use=training), steps, attempt).advance(steps)
         now = model.values(pool, starts).v.mean(0)
         if (settled := ((now - before).abs() < _TOLERANCE).all(-1)).all():

@@ -19,9 +19,7 @@ def steps_for(transitions: int, passes: float, at_least: float = 0) -> int:
 
 
 def start(algorithm: Algorithm, sample: Sample, pool: Pool, steps: int, attempt: int = 0) -> Learner:
-    schedule = Schedule(
-        steps=steps, batch_size=BATCH, discounting=sample.discounting, seed=sample.seed + attempt
-    )
+    schedule = Schedule(steps=steps, batch_size=BATCH, discounting=sample.discounting, seed=sample.seed + attempt)
     learner = Learner(algorithm, schedule, pool.device)
     learner.use(pool)
     return learner

@@ -27,9 +27,7 @@ def gather(sample: Sample, fold: int, propensity: Array) -> dict[str, Gathered]:
     known = {name: policy for name, policy in sample.policies.items() if policy.ndim > 1}
     blind = [name for name in probabilities if name not in known]
     ratios = torch.ones(len(rows), len(blind))
-    ratios[steps.row] = torch.tensor(
-        np.column_stack([probabilities[name] / propensity for name in blind])
-    ).float()
+    ratios[steps.row] = torch.tensor(np.column_stack([probabilities[name] / propensity for name in blind])).float()
     each = (4, len(sample.layout.low)) if sample.layout.kind == "continuous" else (sample.layout.choices,)
     policies = torch.from_numpy(np.stack([*known.values()], 1)) if known else torch.zeros(len(rows), 0, *each)
 
@@ -39,9 +37,7 @@ def gather(sample: Sample, fold: int, propensity: Array) -> dict[str, Gathered]:
     seen, place = np.unique(np.append(row, steps.next_row[mine]), return_inverse=True)
     now, following = np.split(place, 2)
     *scaled, features = (tensor.numpy() for tensor in model.values(pool, seen))
-    q, v, model_reward, policy_reward = (
-        values * np.array(pool.problem.scale, np.float32) for values in scaled
-    )
+    q, v, model_reward, policy_reward = (values * np.array(pool.problem.scale, np.float32) for values in scaled)
 
     episode = rows.episode[row]
     last = is_last(episode)
@@ -83,9 +79,7 @@ def gather(sample: Sample, fold: int, propensity: Array) -> dict[str, Gathered]:
             segment=segment,
             segment_visit_ratio=None if segment is None else segment_visits,
         )
-        gathered[name] = Gathered(
-            page, bool(converged[index]), _action_totals(sample, name, row, pool.action.numpy())
-        )
+        gathered[name] = Gathered(page, bool(converged[index]), _action_totals(sample, name, row, pool.action.numpy()))
     return gathered
 
 

@@ -42,9 +42,7 @@ class Headline:
             return "wdr"
         # Weights average 1. If they are far short, the episodes that carry them are missing from the sample.
         complete = np.exp(np.minimum(self.weights.log_weight[self.page.last], 100)).mean() > 0.8
-        precise = (
-            self.wdr.leverage @ self.wdr.leverage <= _WDR_VARIANCE * self.mdr.leverage @ self.mdr.leverage
-        )
+        precise = self.wdr.leverage @ self.wdr.leverage <= _WDR_VARIANCE * self.mdr.leverage @ self.mdr.leverage
         return "wdr" if complete and precise else "mdr"
 
     def quantity(self, method: Method, less: "Headline | None" = None) -> Quantity:
@@ -75,9 +73,7 @@ class Headline:
             weights.discounting**2 / weights.episodes,
         )
         # The variance against that of logs made by the policy. An unsupported step counts as resting on one.
-        effective = squares.sum() / (
-            leverage @ leverage + squares.sum(where=~weights.supported[weights.step])
-        )
+        effective = squares.sum() / (leverage @ leverage + squares.sum(where=~weights.supported[weights.step]))
         visits = weights.discounting * weights.normalised_before
         return self._linear(self.estimators.wdr, leverage, visits, 0.0, effective * leverage.any())
 
@@ -102,9 +98,7 @@ class Headline:
         effective = effective_sample_size(np.add.reduceat(leverage, np.flatnonzero(self.page.first)))
         return self._linear(replicates, leverage, visits, correction, effective)
 
-    def _linear(
-        self, replicates: Array, leverage: Array, visits: Array, correction: float, effective: float
-    ) -> Linear:
+    def _linear(self, replicates: Array, leverage: Array, visits: Array, correction: float, effective: float) -> Linear:
         estimators, page, value = self.estimators, self.page, replicates[0]
         effective = float(min(effective, estimators.resamples.users))
         returns = returns_to_go(estimators.reward[:, None], page.discount, page.last)
@@ -114,9 +108,7 @@ class Headline:
             slack = room
         elif self.unsupported:  # The unseen actions may be worth anything in the range of logged returns.
             mass, credited = visits @ (1 - page.ratio), visits @ (estimators.v - page.ratio * estimators.q)
-            slack = np.clip(
-                [credited - mass * lowest, mass * highest - credited], self.unsupported * room, room
-            )
+            slack = np.clip([credited - mass * lowest, mass * highest - credited], self.unsupported * room, room)
 
         sides = np.maximum(estimators.residual * [[-1], [1]], 0)
         jumps = (sides**3).sum(1) / np.maximum((sides**2).sum(1), 1e-300)

@@ -27,13 +27,14 @@ def judge(
     """`load` gives the policies `names`. It runs where `spread` sends each fold, so rows never reach the driver."""
     fits = list(spread(partial(_on_fold, fit_logging_policy, load), range(FOLDS)))
     if fits[0] is None:
-        reason = "Fewer than two episodes (or whole windows) are held out, so there is nothing to judge by. Log more episodes."
+        reason = (
+            "Fewer than two episodes (or whole windows) are held out, so "
+            "there is nothing to judge by. Log more episodes."
+        )
         reports = {name: unassessed(reason) for name in (*names, LOGGED)}
         return {"policies": reports, "heldout": None, **decide(reports, rules)}
     propensities = choose_propensities(fits)
-    folds = list(
-        spread(partial(_on_fold, partial(gather, propensity=propensities.values), load), range(FOLDS))
-    )
+    folds = list(spread(partial(_on_fold, partial(gather, propensity=propensities.values), load), range(FOLDS)))
     merged = {name: _merge([fold.pop(name) for fold in folds]) for name in (*names, LOGGED)}
     reports = assess(
         {name: each.page for name, each in merged.items()},

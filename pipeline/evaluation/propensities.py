@@ -74,11 +74,7 @@ def choose_propensities(fits: Sequence[Fit]) -> Propensities:
         ratio = np.where(absent, 1.0, fitted / logged)
         note = _contradiction(ratio, action, np.sum([fit.expected for fit in fits], 0))
     fitted = np.maximum(fitted, _FLOOR)
-    return (
-        Propensities(fitted, "fitted", note)
-        if note
-        else Propensities(np.where(absent, fitted, logged), "logged")
-    )
+    return Propensities(fitted, "fitted", note) if note else Propensities(np.where(absent, fitted, logged), "logged")
 
 
 def _contradiction(ratio: Array, action: Array, expected: Array) -> str | None:
@@ -93,7 +89,10 @@ def _contradiction(ratio: Array, action: Array, expected: Array) -> str | None:
     chance = stats.norm.isf(_CHANCE / len(expected)) * np.sqrt(variance)
     prefix = "The logged propensities contradict the logged actions"
     if (surplus := (counted > expected + chance) & (counted > 1.05 * expected) & (expected >= 20)).any():
-        return f"{prefix}: some actions are taken {(counted[surplus] / expected[surplus]).max():.2f} times as often as they imply."
+        return (
+            f"{prefix}: some actions are taken {(counted[surplus] / expected[surplus]).max():.2f} "
+            "times as often as they imply."
+        )
     if len(ratio) >= 100 and counted[-1] + chance[-1] < 0.8 * len(ratio):
         return f"{prefix}: they claim about {len(ratio) / counted[-1]:.2f} times the probability that the logs show."
     return None

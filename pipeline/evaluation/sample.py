@@ -53,9 +53,7 @@ class Sample:
         return log_probability(torch.from_numpy(policy).double(), action).exp().numpy()
 
 
-def into_windows(
-    rows: Rows, layout: Layout, length: float, observed_until: Array | None = None
-) -> tuple[Rows, Layout]:
+def into_windows(rows: Rows, layout: Layout, length: float, observed_until: Array | None = None) -> tuple[Rows, Layout]:
     """Cut histories into windows that end like terminal episodes, and drop those that were not seen whole.
 
     `length` is in steps; or in time, given how long after its first row each row's history was observed.
@@ -66,9 +64,7 @@ def into_windows(
     user, rows = rows.episode[rows.acted], rows[rows.acted]
     last = is_last(user)
     first = np.flatnonzero(np.roll(last, 1))
-    clock = (
-        np.arange(len(rows)) - np.repeat(first, np.diff([*first, len(rows)])) if until is None else rows.time
-    )
+    clock = np.arange(len(rows)) - np.repeat(first, np.diff([*first, len(rows)])) if until is None else rows.time
 
     # Each window starts at the first decision that the one before it left out.
     ordered = user + 1j * clock  # Complex numbers sort by their real part first.
@@ -79,9 +75,7 @@ def into_windows(
         starts = following[starts][~last[following[starts] - 1]]
     start = np.flatnonzero(opens)[np.cumsum(opens) - 1]
 
-    whole = (
-        terminated | (following[start] - start == length) if until is None else clock[start] + length <= until
-    )
+    whole = terminated | (following[start] - start == length) if until is None else clock[start] + length <= until
     left = (1 - (clock - clock[start]) / length).astype(np.float32)
     windows = replace(
         rows,

@@ -31,9 +31,7 @@ class Rules:
         """
         if name not in self.candidates:
             return (1 - self.confidence) / 2
-        return float(
-            (1 - self.confidence) * (self.attempt**-0.5 - (self.attempt + 1) ** -0.5) / len(self.candidates)
-        )
+        return float((1 - self.confidence) * (self.attempt**-0.5 - (self.attempt + 1) ** -0.5) / len(self.candidates))
 
     @property
     def rival(self) -> str:
@@ -58,9 +56,7 @@ def give_verdict(
             "logs seldom act as these policies would. Log with more exploration, or stay closer to the logging policy."
         )
     shown = gain.estimate(rules.confidence)
-    size = (
-        f"{shown['value']:+.3g} ({rules.confidence:.0%} interval {shown['low']:+.3g} to {shown['high']:+.3g})"
-    )
+    size = f"{shown['value']:+.3g} ({rules.confidence:.0%} interval {shown['low']:+.3g} to {shown['high']:+.3g})"
     label = " This rests on fitted propensities." if fitted else ""
     proved = gain.bounds(rules.tail(name))[0] > 0
     if shown["high"] < 0:
@@ -74,7 +70,10 @@ def give_verdict(
         return "better", f"It earns more than {rules.rival}: {size}.{label}"
     finding = f"Its gain over {rules.rival} is {size}"
     if shown["low"] > 0:
-        finding += f", too uncertain once the number of candidates ({len(rules.candidates)}) and of attempts ({rules.attempt}) is allowed for"
+        finding += (
+            f", too uncertain once the number of candidates ({len(rules.candidates)}) "
+            f"and of attempts ({rules.attempt}) is allowed for"
+        )
     return "cannot_tell", f"{finding}. {_advice(policy, gain, rules.tail(name))}{label}"
 
 
@@ -84,9 +83,15 @@ def _advice(policy: Headline, gain: Quantity, tail: float) -> str:
     margin = abs(gain.value) - gain.main.slack[int(gain.value < 0)]
     if gain.main.slack.any() and margin <= 0:
         whose = f"About {policy.unsupported:.0%} of its" if policy.unsupported else "Some of the champion's"
-        return f"{whose} decisions are ones that the logs never make, so more exploration would help, and more episodes would not."
+        return (
+            f"{whose} decisions are ones that the logs never make, so more "
+            "exploration would help, and more episodes would not."
+        )
     if gain.doubts:
-        return "Two estimators disagree, which suggests that the state lacks something that matters later. Add it, or log more episodes."
+        return (
+            "Two estimators disagree, which suggests that the state lacks something "
+            "that matters later. Add it, or log more episodes."
+        )
     # For an 80% chance of a verdict, if the true gain is the estimated one.
     half_width = (gain.bounds(tail)[1] - gain.bounds(tail)[0] - gain.main.slack.sum()) / 2
     growth = (half_width * (1 + stats.norm.ppf(0.8) / stats.norm.isf(tail)) / max(margin, 1e-12)) ** 2
@@ -94,12 +99,13 @@ def _advice(policy: Headline, gain: Quantity, tail: float) -> str:
         return "That is too near 0 for even 1,000 times as many episodes to settle."
     more = policy.weights.episodes * max(growth - 1, 0.1)
     rounded = round(more, 1 - math.floor(math.log10(more)))
-    return f"About {rounded:,.0f} more held-out episodes ({max(growth, 1.1):,.1f} times the logs) would probably settle it."
+    return (
+        f"About {rounded:,.0f} more held-out episodes ({max(growth, 1.1):,.1f} "
+        "times the logs) would probably settle it."
+    )
 
 
-def check_guardrail(
-    limits: Mapping[str, float], level: Quantity, change: Quantity, tail: float
-) -> dict[str, Any]:
+def check_guardrail(limits: Mapping[str, float], level: Quantity, change: Quantity, tail: float) -> dict[str, Any]:
     """A limit is passed if the confidence bound keeps to it, and broken if even the estimate does not."""
     checks = []
     for kind, limit in limits.items():
@@ -109,9 +115,7 @@ def check_guardrail(
         bound = quantity.bounds(tail)[sign > 0]
         passed = sign * bound <= sign * edge and quantity.main.effective >= MIN_EFFECTIVE
         status = "passed" if passed else "broken" if sign * quantity.value > sign * edge else "unproven"
-        checks.append(
-            {"kind": kind, "limit": limit, "value": quantity.value, "bound": bound, "status": status}
-        )
+        checks.append({"kind": kind, "limit": limit, "value": quantity.value, "bound": bound, "status": status})
     return {"passed": all(check["status"] == "passed" for check in checks), "checks": checks}
 
 
@@ -133,9 +137,7 @@ def decide(policies: Mapping[str, Mapping[str, Any]], rules: Rules) -> dict[str,
         }
 
     ranked = sorted(rules.candidates, key=promise, reverse=True)
-    hopeful = [
-        n for n in ranked if policies[n]["verdict"] != "worse" and "broken" not in failures(n).values()
-    ]
+    hopeful = [n for n in ranked if policies[n]["verdict"] != "worse" and "broken" not in failures(n).values()]
     better = [name for name in ranked if policies[name]["verdict"] == "better"]
     winner = next((name for name in better if not failures(name)), None)
     if winner:

@@ -59,6 +59,4 @@ class Weights:
             total = np.cumsum(terms)
             return np.asarray(total - (total - terms)[start])
 
-        return np.where(
-            running(factors == 0) > 0, -np.inf, running(np.log(np.where(factors > 0, factors, 1.0)))
-        )
+        return np.where(running(factors == 0) > 0, -np.inf, running(np.log(np.where(factors > 0, factors, 1.0))))

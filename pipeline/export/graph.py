@@ -50,10 +50,7 @@ class ServedPolicy(nn.Module):
                 scaler.restore(policy[:, 0]),
                 policy[:, 1].clamp(min=settings.bandwidth).double() / scaler.slope,
             )
-            bounds = (
-                torch.tensor(b, dtype=torch.float64).expand_as(mean)
-                for b in (self.layout.low, self.layout.high)
-            )
+            bounds = (torch.tensor(b, dtype=torch.float64).expand_as(mean) for b in (self.layout.low, self.layout.high))
             return (torch.stack([mean, std, *bounds], 1),)
         explored = (1 - settings.exploration) * policy + settings.exploration * uniform(seen.allowed)
         predicted = self.algorithm.predicted_outcomes(seen)
@@ -89,6 +86,4 @@ def export(algorithm: Algorithm, layout: Layout, check_on: Rows, folder: Path, /
         differs = ~np.isclose(served, trained, rtol=1e-3, atol=1e-3).reshape(len(rows), -1).all(1)
         # Rounding may flip a greedy choice between two all but equal actions.
         if differs.mean() > 0.1 or not np.isfinite(served).all():
-            raise PipelineError(
-                f"the exported policy differs from the trained one on {differs.mean():.0%} of rows"
-            )
+            raise PipelineError(f"the exported policy differs from the trained one on {differs.mean():.0%} of rows")

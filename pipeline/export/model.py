@@ -28,9 +28,7 @@ class Model:
 
     def check_fits(self, layout: Layout, name: str) -> None:
         own = self.layout
-        require(
-            own.kind == layout.kind, f"{name} takes {own.kind} actions, but the logs have {layout.kind} ones."
-        )
+        require(own.kind == layout.kind, f"{name} takes {own.kind} actions, but the logs have {layout.kind} ones.")
         require(own.pictures in ((), layout.pictures), f"{name} takes other pictures than the logs have.")
         same = [f.path for f in own.action_fields] == [f.path for f in layout.action_fields]
         require(same or own.kind != "continuous", f"{name} has other action dimensions than the logs.")
@@ -43,19 +41,13 @@ class Model:
 
     def absent_features(self, layout: Layout) -> list[str]:
         present = {field.path for field in (*layout.state, *layout.action_fields)}
-        return [
-            field.name
-            for field in (*self.layout.state, *self.layout.action_fields)
-            if field.path not in present
-        ]
+        return [field.name for field in (*self.layout.state, *self.layout.action_fields) if field.path not in present]
 
     def policy(self, rows: Rows, layout: Layout) -> Array:
         """What it would serve in each row, in `layout`'s terms (see `core.policies`)."""
         decider, stacks = Decider(self.folder, threads=1), frame_stacks(rows, self.layout.frames)
         blocks = np.array_split(np.arange(len(rows)), -(-len(rows) // rows_at_once(layout)))
-        return np.concatenate(
-            [self._policy(decider, raw_inputs(rows, block, stacks), layout) for block in blocks]
-        )
+        return np.concatenate([self._policy(decider, raw_inputs(rows, block, stacks), layout) for block in blocks])
 
     def _policy(self, decider: Decider, raw: dict[str, Array], layout: Layout) -> Array:
         own, offered = self.layout, raw["allowed"]
@@ -74,9 +66,7 @@ class Model:
         policy = np.zeros(offered.shape, np.float32)
         policy[:, theirs] = served[:, ours]
         lacking = np.delete(served, ours, 1)
-        return (
-            np.column_stack([policy, lacking.sum(1)]) if lacking.size and not layout.allowed_path else policy
-        )
+        return np.column_stack([policy, lacking.sum(1)]) if lacking.size and not layout.allowed_path else policy
 
 
 def raw_inputs(rows: Rows, index: Array, stacks: Array) -> dict[str, Array]:
@@ -85,10 +75,7 @@ def raw_inputs(rows: Rows, index: Array, stacks: Array) -> dict[str, Array]:
     pixels = pictures.reshape(len(index), pictures.shape[1] * pictures.shape[2], *pictures.shape[3:])
     return {
         "pixels": pixels,
-        **{
-            name: np.ascontiguousarray(getattr(rows, name)[index])
-            for name in ("state", "allowed", "candidates")
-        },
+        **{name: np.ascontiguousarray(getattr(rows, name)[index]) for name in ("state", "allowed", "candidates")},
     }
 
 

@@ -46,9 +46,7 @@ class Decider:
         self.layout = self.description["layout"]
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 3
-        self.session = onnxruntime.InferenceSession(
-            str(Path(folder, GRAPH)), options, ["CPUExecutionProvider"]
-        )
+        self.session = onnxruntime.InferenceSession(str(Path(folder, GRAPH)), options, ["CPUExecutionProvider"])
         self.random = np.random.default_rng(seed)
         self._inputs = [each.name for each in self.session.get_inputs()]
         self._state, self._candidate = _Reader(self.layout["state"]), _Reader(self.layout["action_fields"])
@@ -64,17 +62,11 @@ class Decider:
         if not requests:
             return []
         inputs, columns = {"state": self._state.read(requests)}, self._state.columns
-        if (
-            columns
-            and np.isnan(inputs["state"]).all()
-            and not any(_present(requests, name) for name in columns)
-        ):
+        if columns and np.isnan(inputs["state"]).all() and not any(_present(requests, name) for name in columns):
             raise RequestError(f"the requests have none of the state columns: {', '.join(columns[:20])}")
         if self.layout["pictures"]:
             inputs["pixels"] = self._pixels(requests)
-        decisions = (
-            self._amounts(inputs) if self.layout["kind"] == "continuous" else self._choices(requests, inputs)
-        )
+        decisions = self._amounts(inputs) if self.layout["kind"] == "continuous" else self._choices(requests, inputs)
         return [{**decision, "model_version": self.description["version"]} for decision in decisions]
 
     def draw(self, policy: Array) -> tuple[Array, Array]:
@@ -86,9 +78,7 @@ class Decider:
         mean, std, low, high = policy.transpose(1, 0, 2)
         below, above = ndtr((low - mean) / std), ndtr((high - mean) / std)
         action = np.clip(mean + std * ndtri(self.random.uniform(below, above)), low, high)
-        density = np.exp(-(((action - mean) / std) ** 2) / 2) / (
-            math.sqrt(2 * math.pi) * std * (above - below)
-        )
+        density = np.exp(-(((action - mean) / std) ** 2) / 2) / (math.sqrt(2 * math.pi) * std * (above - below))
         return action, density.prod(1)
 
     def _pixels(self, requests: Sequence[Mapping[str, Any]]) -> Array:
@@ -108,25 +98,17 @@ class Decider:
             columns.append(np.array(stacks))
         return np.concatenate(columns, 2).reshape(len(requests), -1, *shape[1:])
 
-    def _choices(
-        self, requests: Sequence[Mapping[str, Any]], inputs: dict[str, Array]
-    ) -> list[dict[str, Any]]:
+    def _choices(self, requests: Sequence[Mapping[str, Any]], inputs: dict[str, Array]) -> list[dict[str, Any]]:
         path, parametric = self.layout["allowed_path"], self.layout["kind"] == "parametric"
-        offers: list[Any] = [
-            _listed(offer) for offer in (_follow(requests, path) if path else [None] * len(requests))
-        ]
+        offers: list[Any] = [_listed(offer) for offer in (_follow(requests, path) if path else [None] * len(requests))]
         inputs |= self._candidates(offers) if parametric else self._mask(offers)
         for row in np.flatnonzero(~inputs["allowed"].any(1)):
-            raise RequestError(
-                f"a request allows no action that this model knows: it offers {offers[row]!r:.200}"
-            )
+            raise RequestError(f"a request allows no action that this model knows: it offers {offers[row]!r:.200}")
         policy, *predictions = self.run(**inputs)
         shares, picks = policy / policy.cumsum(1, dtype=float)[:, -1:], self.draw(policy)[0].tolist()
 
         def by_action(values: list[float], offer: Any) -> list[float] | dict[str, float]:
-            return (
-                values[: len(offer)] if parametric else dict(zip(self.layout["actions"], values, strict=True))
-            )
+            return values[: len(offer)] if parametric else dict(zip(self.layout["actions"], values, strict=True))
 
         decisions = []
         for row, (pick, probabilities, offer) in enumerate(zip(picks, shares.tolist(), offers, strict=True)):
@@ -144,11 +126,7 @@ class Decider:
     def _mask(self, offers: list[Any]) -> dict[str, Array]:
         allowed = np.zeros((len(offers), len(self._index)), bool)
         for row, offer in enumerate(offers):
-            known = (
-                slice(None)
-                if offer is None
-                else [self._index[n] for n in map(text, offer) if n in self._index]
-            )
+            known = slice(None) if offer is None else [self._index[n] for n in map(text, offer) if n in self._index]
             allowed[row, known] = True
         return {"allowed": allowed}
 
@@ -156,9 +134,7 @@ class Decider:
         counts = np.array([len(offer or ()) for offer in offers])
         allowed = np.arange(counts.max()) < counts[:, None]
         candidates = np.full((*allowed.shape, len(self.layout["action_fields"])), np.nan, np.float32)
-        candidates[allowed] = self._candidate.read(
-            [{"action": each} for offer in offers for each in offer or ()]
-        )
+        candidates[allowed] = self._candidate.read([{"action": each} for offer in offers for each in offer or ()])
         return {"allowed": allowed, "candidates": candidates}
 
     def _amounts(self, inputs: dict[str, Array]) -> list[dict[str, Any]]:
@@ -169,9 +145,7 @@ class Decider:
             paths = [path[1:] for path in paths]
         return [
             {"action": _nested(paths, a), "propensity": p, "mean": _nested(paths, m)}
-            for a, p, m in zip(
-                action.tolist(), density.tolist(), np.clip(mean, low, high).tolist(), strict=True
-            )
+            for a, p, m in zip(action.tolist(), density.tolist(), np.clip(mean, low, high).tolist(), strict=True)
         ]
 
 
@@ -180,9 +154,7 @@ class _Reader:
 
     def __init__(self, fields: Sequence[Mapping[str, Any]]) -> None:
         self.paths = [tuple(field["path"]) for field in fields]
-        self.codes = [
-            None if f["levels"] is None else {t: i for i, t in enumerate(f["levels"])} for f in fields
-        ]
+        self.codes = [None if f["levels"] is None else {t: i for i, t in enumerate(f["levels"])} for f in fields]
         self.lenient = {tuple(field["path"]) for field in fields if field["lenient"]}
         self.columns = list(dict.fromkeys(str(path[0]) for path in self.paths))
 
@@ -196,13 +168,10 @@ class _Reader:
                 continue
             with np.errstate(over="ignore"):
                 row[:] = [
-                    value if type(value) is float else _number(value, path, path in self.lenient)
-                    for value in values
+                    value if type(value) is float else _number(value, path, path in self.lenient) for value in values
                 ]
         for field in np.flatnonzero(np.isinf(matrix).any(1)):
-            raise RequestError(
-                f"the feature {'.'.join(map(str, self.paths[field]))!r} is infinite in a request"
-            )
+            raise RequestError(f"the feature {'.'.join(map(str, self.paths[field]))!r} is infinite in a request")
         return np.ascontiguousarray(matrix.T)
 
 
@@ -252,11 +221,7 @@ def text(value: Any) -> str | None:
         return None
     if isinstance(value, bool | np.bool_):
         return str(value).lower()
-    return (
-        str(int(value))
-        if isinstance(value, float | np.floating) and float(value).is_integer()
-        else str(value)
-    )
+    return str(int(value)) if isinstance(value, float | np.floating) and float(value).is_integer() else str(value)
 
 
 def _code(value: Any, codes: Mapping[str, int], missing: float) -> float:
@@ -294,9 +259,7 @@ def _number(value: Any, path: Keys, lenient: bool) -> float:
     except (TypeError, ValueError):
         if lenient:
             return math.nan
-        raise RequestError(
-            f"the feature {'.'.join(map(str, path))!r} must be a number, not {value!r:.80}"
-        ) from None
+        raise RequestError(f"the feature {'.'.join(map(str, path))!r} must be a number, not {value!r:.80}") from None
 
 
 def _spelling(records: Sequence[Mapping[str, Any]], name: str) -> str:
@@ -304,11 +267,7 @@ def _spelling(records: Sequence[Mapping[str, Any]], name: str) -> str:
     if not records or name in records[0]:
         return name
     keys = {key for record in records for key in record}
-    return (
-        name
-        if name in keys
-        else next((k for k in keys if str(k).strip().casefold() == name.casefold()), name)
-    )
+    return name if name in keys else next((k for k in keys if str(k).strip().casefold() == name.casefold()), name)
 
 
 def _present(records: Sequence[Mapping[str, Any]], name: str) -> bool:
@@ -321,9 +280,7 @@ def _column(records: Sequence[Mapping[str, Any]], name: str) -> list[Any]:
 
 
 def _follow(records: Sequence[Mapping[str, Any]], path: Keys) -> list[Any]:
-    return (
-        _children(_containers(records, path[:-1]), path[-1]) if path[:-1] else _column(records, str(path[0]))
-    )
+    return _children(_containers(records, path[:-1]), path[-1]) if path[:-1] else _column(records, str(path[0]))
 
 
 def _containers(records: Sequence[Mapping[str, Any]], path: Keys) -> list[Any]:
@@ -375,8 +332,5 @@ def _nested(paths: Sequence[Keys], values: Sequence[float]) -> Any:
     groups: dict[str | int, list[int]] = {}
     for index, path in enumerate(paths):
         groups.setdefault(path[0], []).append(index)
-    built = {
-        key: _nested([paths[i][1:] for i in group], [values[i] for i in group])
-        for key, group in groups.items()
-    }
+    built = {key: _nested([paths[i][1:] for i in group], [values[i] for i in group]) for key, group in groups.items()}
     return list(built.values()) if isinstance(paths[0][0], int) else built

@@ -33,9 +33,7 @@ Curves = Sequence[tuple[int, Mapping[str, float]]]
 class Axis:
     """Places values between 0 and 100 across a plot that holds all of `estimates`."""
 
-    def __init__(
-        self, estimates: Iterable[Mapping[str, float] | None], *also: float, margin: float = 0.08
-    ) -> None:
+    def __init__(self, estimates: Iterable[Mapping[str, float] | None], *also: float, margin: float = 0.08) -> None:
         ends = [e[key] for e in estimates if e for key in ("low", "high")] + list(also) or [0.0]
         room = (max(ends) - min(ends)) or 1.0
         self.low, self.high = min(ends) - margin * room, max(ends) + margin * room
@@ -71,9 +69,7 @@ def write_report(
         feature_types=Counter(
             "category" if layout.state[f.source].levels is not None else f.type for f in layout.state_features
         ).most_common(),
-        with_gaps=[
-            layout.state[feature.source].name for feature in layout.state_features if feature.presence
-        ],
+        with_gaps=[layout.state[feature.source].name for feature in layout.state_features if feature.presence],
     )
     with atomically(path) as draft:
         draft.write_text(page, "utf-8")
@@ -82,9 +78,7 @@ def write_report(
 def _action_mix(manifest: Manifest, result: Mapping[str, Any]) -> dict[str, Any] | None:
     layout = manifest.layout
     mixes = {
-        p["name"]: np.array(p["action_mix"])
-        for p in (result["incumbent"], *result["policies"])
-        if p.get("action_mix")
+        p["name"]: np.array(p["action_mix"]) for p in (result["incumbent"], *result["policies"]) if p.get("action_mix")
     }
     if len(mixes) < 2:
         return None
@@ -92,10 +86,7 @@ def _action_mix(manifest: Manifest, result: Mapping[str, Any]) -> dict[str, Any]
         low, high = np.array(layout.low), np.array(layout.high)
         labels = [field.name for field in layout.action_fields]
         cells = {
-            name: [
-                ((x + 1) / 2, words.number(y))
-                for x, y in zip(mix, low + (mix + 1) / 2 * (high - low), strict=True)
-            ]
+            name: [((x + 1) / 2, words.number(y)) for x, y in zip(mix, low + (mix + 1) / 2 * (high - low), strict=True)]
             for name, mix in mixes.items()
         }
     else:
@@ -127,8 +118,6 @@ def _charts(name: str, points: Curves) -> Iterable[dict[str, Any]]:
                 kind: " ".join(f"{across(s)},{100 - float(up(v)):.1f}" for s, v in line)
                 for kind, line in series.items()
             },
-            "range": [
-                words.number(value, spread=max(values) - min(values)) for value in (min(values), max(values))
-            ],
+            "range": [words.number(value, spread=max(values) - min(values)) for value in (min(values), max(values))],
             "steps": points[-1][0],
         }

@@ -21,18 +21,14 @@ def print_summary(result: Mapping[str, Any]) -> None:
         console.print(text, style=style, soft_wrap=True)
 
     if "logs" in result:  # A comment and settings, so that it can start a config.
-        say(
-            f"# {result['episodes']:,} episodes, {result['steps']:,} steps, mean return {interval(result['return'])}"
-        )
+        say(f"# {result['episodes']:,} episodes, {result['steps']:,} steps, mean return {interval(result['return'])}")
         say(yaml.safe_dump({"logs": result["logs"]}, sort_keys=False, default_flow_style=None).rstrip())
     if data := result.get("dataset"):
         say(
-            f"{data['rows']:,} rows in {data['episodes']:,} episodes ({data['duplicate_rows']:,} duplicate and {data['rejected_rows']:,} rejected rows left out)"
+            f"{data['rows']:,} rows in {data['episodes']:,} episodes ({data['duplicate_rows']:,} "
+            f"duplicate and {data['rejected_rows']:,} rejected rows left out)"
         )
-        say(
-            f"Dataset: {data['urls'][0]}"
-            + (f"\nRejected rows: {data['rejected']}" if data["rejected"] else "")
-        )
+        say(f"Dataset: {data['urls'][0]}" + (f"\nRejected rows: {data['rejected']}" if data["rejected"] else ""))
     if "outcome" in result:
         console.print(_table(result))
         for note in result["notes"]:
@@ -42,7 +38,8 @@ def print_summary(result: Mapping[str, Any]) -> None:
     else:
         for policy in result.get("policies", ()):
             say(
-                f"{policy['name']}: {policy['steps']:,} steps at {policy['updates_per_second']:,.0f} a second; {policy['model']}"
+                f"{policy['name']}: {policy['steps']:,} steps at "
+                f"{policy['updates_per_second']:,.0f} a second; {policy['model']}"
             )
     if champion := result.get("champion"):
         say(f"Champion: version {champion['version']} ({champion['candidate']}), {champion['model']}")
@@ -51,9 +48,7 @@ def print_summary(result: Mapping[str, Any]) -> None:
 def _table(result: Mapping[str, Any]) -> Table:
     incumbent, truth = result["incumbent"], result.get("true_values", {})
     truth = truth or {
-        p["name"]: p["rollouts"]["discounted"]["value"]
-        for p in (incumbent, *result["policies"])
-        if "rollouts" in p
+        p["name"]: p["rollouts"]["discounted"]["value"] for p in (incumbent, *result["policies"]) if "rollouts" in p
     }
     headers = [
         "policy",
@@ -67,9 +62,7 @@ def _table(result: Mapping[str, Any]) -> Table:
     )
     for policy in (incumbent, *result["policies"]):
         judged = (
-            ["", ""]
-            if policy is incumbent
-            else [interval(policy["gain"], signed=True), VERDICTS[policy["verdict"]]]
+            ["", ""] if policy is incumbent else [interval(policy["gain"], signed=True), VERDICTS[policy["verdict"]]]
         )
         known = [f"{truth[policy['name']]:.3f}"] if policy["name"] in truth else []
         table.add_row(policy["name"], interval(policy["estimate"]), *judged, *known)

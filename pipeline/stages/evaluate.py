@@ -23,9 +23,7 @@ PolicyFunction = Callable[[Rows, Layout], Array]
 _FLAT = 1e3  # A Gaussian this many times as wide as its bounds is uniform.
 
 
-def reference_policies(
-    config: Config, layout: Layout, models: Mapping[str, Model]
-) -> dict[str, PolicyFunction]:
+def reference_policies(config: Config, layout: Layout, models: Mapping[str, Model]) -> dict[str, PolicyFunction]:
     """`evaluate.policies`. Raises at once if one does not fit the logs."""
     functions: dict[str, PolicyFunction] = {}
     for policy in config.evaluate.policies:
@@ -39,9 +37,7 @@ def reference_policies(
         elif layout.kind == "continuous":
             functions[policy.name] = partial(_everywhere, _gaussian(policy, layout))
         else:
-            functions[policy.name] = partial(
-                _fixed_choice, None if policy.uniform else _position(policy, layout)
-            )
+            functions[policy.name] = partial(_fixed_choice, None if policy.uniform else _position(policy, layout))
     return functions
 
 
@@ -49,11 +45,7 @@ def provenance(config: Config) -> dict[str, Any]:
     """Stored with a model, so that later runs know which episodes it has seen."""
     logs = config.logs
     key = logs.episode or logs.id
-    split_by = (
-        [key, logs.derive.get(key)]
-        if key
-        else [logs.state, logs.images, logs.action, logs.reward, logs.derive]
-    )
+    split_by = [key, logs.derive.get(key)] if key else [logs.state, logs.images, logs.action, logs.reward, logs.derive]
     files = [mark for file in log_files(logs) for mark in (str(file), f"{file.name} {file.stat().st_size}")]
     return {"holdout": config.holdout, "split_by": split_by, "log_files": files}
 
@@ -68,18 +60,17 @@ def unseen_share(config: Config, models: Mapping[str, Model]) -> tuple[float, li
         if same_files or (name == CHAMPION and config.holdout < 1):
             share = min(share, then["holdout"])
         if same_files and now["split_by"] != then["split_by"]:
-            problem = f"{name} was trained on these logs when other settings identified their episodes, so it has seen some that are now held out"
+            problem = (
+                f"{name} was trained on these logs when other settings identified their "
+                "episodes, so it has seen some that are now held out"
+            )
             require(
                 name == CHAMPION,
                 f"{problem}. Judge it on newer logs, or under the settings that it was trained with.",
             )
-            notes.append(
-                f"The {problem}. That flatters it, and makes it harder to replace. Set logs.id to avoid this."
-            )
+            notes.append(f"The {problem}. That flatters it, and makes it harder to replace. Set logs.id to avoid this.")
     if share < config.holdout:
-        notes.append(
-            f"Only {share:.0%} of the episodes were used, since a model being judged was trained on the rest."
-        )
+        notes.append(f"Only {share:.0%} of the episodes were used, since a model being judged was trained on the rest.")
     return share, notes
 
 
@@ -102,8 +93,7 @@ def load_sample(
         # Some model takes actions that the logs lack. Together, they are one more action that is never logged.
         layout = replace(layout, choices=layout.choices + 1)
         outputs = {
-            n: np.pad(o, [(0, 0), (0, layout.choices - o.shape[1])]) if o.ndim == 2 else o
-            for n, o in outputs.items()
+            n: np.pad(o, [(0, 0), (0, layout.choices - o.shape[1])]) if o.ndim == 2 else o for n, o in outputs.items()
         }
         shape = (len(rows), layout.choices)
         rows = replace(rows, allowed=np.ones(shape, bool), candidates=np.zeros((*shape, 0), np.float32))
@@ -121,9 +111,7 @@ def _observed_until(rows: Rows, end_of_logs: float) -> Array:
     """A history is watched to the end of the logs, however quiet it falls, unless it is flagged truncated."""
     last = np.flatnonzero(rows.ending)[rows.episode]
     unwatched = rows.ending[last] == Ending.TRUNCATED
-    return np.asarray(
-        rows.time[last] + ~unwatched * (end_of_logs - rows.extra["sequence_number"][last] / 1e6)
-    )
+    return np.asarray(rows.time[last] + ~unwatched * (end_of_logs - rows.extra["sequence_number"][last] / 1e6))
 
 
 def _completed(policy: Array, rows: Rows) -> Array:
@@ -154,9 +142,7 @@ def _gaussian(policy: Policy, layout: Layout) -> Array:
     given = policy.constant
     try:
         if isinstance(given, dict):
-            given = [
-                next(value for name, value in given.items() if field.answers_to(name)) for field in fields
-            ]
+            given = [next(value for name, value in given.items() if field.answers_to(name)) for field in fields]
         mean = np.broadcast_to(np.array(given, float), low.shape)
     except (StopIteration, ValueError):
         names = ", ".join(field.name for field in fields)
@@ -179,15 +165,12 @@ def _from_column(name: str, column: str, rows: Rows, layout: Layout) -> Array:
         valid = np.isfinite(values) & (values >= 0) & ((values <= 1) | (layout.kind == "continuous"))
     else:
         rule = "probabilities that sum to 1 over the allowed actions"
-        valid = (
-            (values >= 0).all(1)
-            & (abs(values.sum(1) - 1) < 0.02)
-            & (values.sum(1, where=~rows.allowed) < 1e-6)
-        )
+        valid = (values >= 0).all(1) & (abs(values.sum(1) - 1) < 0.02) & (values.sum(1, where=~rows.allowed) < 1e-6)
     for row in np.flatnonzero(rows.acted & ~valid):
         count = (rows.acted & ~valid).sum()
         raise InputError(
-            f"evaluate.policies: {name!r} must hold {rule}, but {count:,} held-out rows do not, such as {values[row]!s:.100}."
+            f"evaluate.policies: {name!r} must hold {rule}, but {count:,} "
+            f"held-out rows do not, such as {values[row]!s:.100}."
         )
     if values.ndim == 1:
         return np.where(valid, values, 0.0)

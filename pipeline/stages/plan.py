@@ -106,12 +106,8 @@ def plan(config: Config, dataset: Dataset) -> list[Job]:
             getattr(settings, "n_step", 1),
         )
         problem = describe(layout, sample, own)
-        batch_size = candidate.batch_size or (
-            _batch_size(size) if train.batch_size == "auto" else train.batch_size
-        )
-        steps = candidate.steps or (
-            _steps(size, batch_size, problem) if train.steps == "auto" else train.steps
-        )
+        batch_size = candidate.batch_size or (_batch_size(size) if train.batch_size == "auto" else train.batch_size)
+        steps = candidate.steps or (_steps(size, batch_size, problem) if train.steps == "auto" else train.steps)
         if "episodes" in implementation.batches and not candidate.batch_size:
             batch_size = int(np.clip(batch_size / problem.episode_length, 8, 256))
             batch_size = max(1, min(batch_size, _MOST_FRAMES // dataset.manifest.counts["longest_episode"]))
@@ -144,21 +140,18 @@ def plan(config: Config, dataset: Dataset) -> list[Job]:
     return jobs
 
 
-def _check_data(
-    candidate: Candidate, implementation: type[Algorithm], dataset: Dataset, sample: Rows
-) -> None:
+def _check_data(candidate: Candidate, implementation: type[Algorithm], dataset: Dataset, sample: Rows) -> None:
     counts, who = dataset.manifest.counts, f"candidate {candidate.name!r}: {candidate.algorithm}"
     require(
         implementation.batches != "finished episodes" or counts["unfinished_episodes"] < counts["episodes"],
-        f"{who} learns from complete episodes, and none is flagged terminal or truncated. If they are complete, set logs.last_row.",
+        f"{who} learns from complete episodes, and none is flagged terminal or "
+        "truncated. If they are complete, set logs.last_row.",
     )
     if candidate.settings.needs_propensities:
         missing = counts["rows_without_propensity"]
         require(not missing, f"{who} {NEEDS_PROPENSITIES}, and {missing:,} rows have none.")
         layout = dataset.manifest.layout
-        unit_box = bool(layout.low) and math.isclose(
-            np.subtract(layout.high, layout.low).prod(), 1, rel_tol=0.01
-        )
+        unit_box = bool(layout.low) and math.isclose(np.subtract(layout.high, layout.low).prod(), 1, rel_tol=0.01)
         require(
             unit_box or not (sample.propensity[sample.acted] == 1).all(),
             f"{who} {NEEDS_PROPENSITIES}, and they are all 1.",

@@ -113,12 +113,8 @@ def _set_aside(refused: DataFrame, counts: dict[str, int], tolerance: float, fol
     remove(folder)
     with atomically(folder) as draft:
         refused.coalesce(1).write.json(f"file://{draft}")
-    example = F.min(
-        F.when(F.col("at_fault"), F.to_json(F.struct("episode", "order", "reward", "propensity")))
-    )
-    reasons = refused.groupBy("reason").agg(
-        F.count_distinct("episode").alias("episodes"), example.alias("example")
-    )
+    example = F.min(F.when(F.col("at_fault"), F.to_json(F.struct("episode", "order", "reward", "propensity"))))
+    reasons = refused.groupBy("reason").agg(F.count_distinct("episode").alias("episodes"), example.alias("example"))
     found = reasons.orderBy(F.desc("episodes"), "reason").collect()
     refused.unpersist()
     total = counts["rejected_episodes"] + counts["episodes"]

@@ -39,22 +39,17 @@ def describe_training(job: Job, run_id: str) -> Result:
     }
 
 
-def describe_evaluation(
-    config: Config, dataset: Dataset, candidates: list[Result], evaluation: Result
-) -> Result:
+def describe_evaluation(config: Config, dataset: Dataset, candidates: list[Result], evaluation: Result) -> Result:
     judged, heldout, rules = evaluation["policies"], evaluation["heldout"] or {}, evaluation["rules"]
     untrained = dict.fromkeys(("algorithm", "updates_per_second", "resumed_from_step"))
-    others = [
-        {"name": policy.name, "model": policy.model, **untrained} for policy in config.evaluate.policies
-    ]
+    others = [{"name": policy.name, "model": policy.model, **untrained} for policy in config.evaluate.policies]
     horizon, notes = config.evaluate.horizon, list(evaluation["notes"])
     if heldout.get("propensity_note"):
-        notes.append(
-            f"{heldout['propensity_note']} Every weighted estimate rests on a fitted logging policy instead."
-        )
+        notes.append(f"{heldout['propensity_note']} Every weighted estimate rests on a fitted logging policy instead.")
     if heldout.get("truncated_share"):
         notes.append(
-            f"{heldout['truncated_share']:.0%} of held-out episodes were cut off, so what follows them rests on a model."
+            f"{heldout['truncated_share']:.0%} of held-out episodes were cut "
+            "off, so what follows them rests on a model."
         )
     if not judged[LOGGED].get("markov", True):
         notes.append(
@@ -74,9 +69,7 @@ def describe_evaluation(
         else "return per episode",
         "confidence": rules["confidence"],
         "attempt": rules["attempt"],
-        "heldout": {
-            key: heldout.get(key, 0) for key in ("transitions", "episodes", "users", "truncated_share")
-        },
+        "heldout": {key: heldout.get(key, 0) for key in ("transitions", "episodes", "users", "truncated_share")},
         "propensities": heldout.get("propensities"),
         "notes": notes,
         "logged": judged[LOGGED]["estimate"],

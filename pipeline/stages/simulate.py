@@ -23,9 +23,7 @@ from pipeline.storage import atomically
 
 def mean_return(pieces: list[list[Array]], gamma: float = 1.0, confidence: float = 0.95) -> Estimate:
     returns = np.array([rewards @ gamma ** np.arange(len(rewards)) for piece in pieces for rewards in piece])
-    margin = (
-        stats.t.ppf((1 + confidence) / 2, len(returns) - 1) * stats.sem(returns) if len(returns) > 1 else 0.0
-    )
+    margin = stats.t.ppf((1 + confidence) / 2, len(returns) - 1) * stats.sem(returns) if len(returns) > 1 else 0.0
     return {
         "value": float(returns.mean()),
         "low": float(returns.mean() - margin),
@@ -69,9 +67,7 @@ def train_online(
             so_far = replace(job, start=edges[turn - 1], stop=edges[turn], policy=folder / "policy")
             if not so_far.policy.exists():
                 fit(Dataset.joined(datasets[-keep:], first), [so_far])
-            rollouts = Rollouts(
-                online.simulator, so_far.policy, online.episodes, config.seed * online.rounds + turn
-            )
+            rollouts = Rollouts(online.simulator, so_far.policy, online.episodes, config.seed * online.rounds + turn)
             if not (folder / "logs").exists():
                 with atomically(folder / "logs") as draft:
                     collect(rollouts, draft, spread)
@@ -88,6 +84,4 @@ def _reading(config: Config, first: Dataset, rollouts: Rollouts, logs: Path) -> 
     mapping["actions"] = first.manifest.layout.actions or None
     evaluate = config.evaluate.model_copy(update={"holdout": 0.0, "segment": None, "policies": []})
     changes = {"logs": Logs.model_validate({"path": str(logs), **mapping}), "evaluate": evaluate}
-    return config.model_copy(
-        update=changes | {"features": type(config.features)(boxcox=False, quantile=False)}
-    )
+    return config.model_copy(update=changes | {"features": type(config.features)(boxcox=False, quantile=False)})

@@ -27,9 +27,7 @@ _HELDOUT_ROWS = 2048
 
 def train(config: Config, dataset: Dataset, jobs: list[Job], device: torch.device) -> None:
     if trainees := learn(config, dataset, jobs, device):
-        example = dataset.read(
-            next(part for part in dataset.manifest.split(heldout=False) if part.transitions)
-        )
+        example = dataset.read(next(part for part in dataset.manifest.split(heldout=False) if part.transitions))
         for job, trainee in zip(jobs, trainees, strict=True):
             names = {"version": f"{job.name}-{job.folder.name[:8]}", "algorithm": job.algorithm}
             export(
@@ -58,20 +56,14 @@ def learn(config: Config, dataset: Dataset, jobs: list[Job], device: torch.devic
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high")
     heldout = (
-        dataset.sample(heldout=True, max_rows=_HELDOUT_ROWS)
-        if config.train.heldout_curves and rank == 0
-        else None
+        dataset.sample(heldout=True, max_rows=_HELDOUT_ROWS) if config.train.heldout_curves and rank == 0 else None
     )
-    trainees = [
-        Trainee(job, config, dataset, device, heldout, leads=rank == 0, parallel=workers > 1) for job in jobs
-    ]
+    trainees = [Trainee(job, config, dataset, device, heldout, leads=rank == 0, parallel=workers > 1) for job in jobs]
 
     # Candidates with as many rotations go through the data together. So none depends on the others.
     for count in sorted({shard.rotations(job.stop - job.start) for job in jobs}):
         group = [each for each in trainees if shard.rotations(each.job.stop - each.job.start) == count]
-        pending = [
-            r for r in range(count) if any(each.learner.step < each.end_of(r, count) for each in group)
-        ]
+        pending = [r for r in range(count) if any(each.learner.step < each.end_of(r, count) for each in group)]
         for rotation, (rows, use) in zip(pending, shard.stream(pending), strict=True):
             pool = Pool(rows, layout, jobs[0].problem, device, use)
             for trainee in group:
@@ -106,9 +98,7 @@ class Trainee:
         if not job.start or self.learner.step >= job.start + CHUNK:  # Else it is only the next online round.
             self.progress["resumed_from_step"] = self.learner.step
         usable = heldout is not None and heldout.starts_transition.any()
-        self.heldout = (
-            Pool(heldout, dataset.manifest.layout, job.problem, device) if heldout and usable else None
-        )
+        self.heldout = Pool(heldout, dataset.manifest.layout, job.problem, device) if heldout and usable else None
         if leads:
             write_json(job.progress, self.progress)
 

@@ -52,12 +52,8 @@ class Learner:
         self.algorithm, self.schedule, self.device = algorithm.to(device).train(), schedule, device
         self.parallel, self.step = parallel, 0
         # A phase that splits its batch may take thousands of steps in a chunk: too many for a graph.
-        self.capture = (
-            capture and device.type == "cuda" and not any(phase.split for phase in algorithm.phases)
-        )
-        self._paces = torch.tensor(
-            [phase.pace for phase in algorithm.phases], dtype=torch.float32, device=device
-        )
+        self.capture = capture and device.type == "cuda" and not any(phase.split for phase in algorithm.phases)
+        self._paces = torch.tensor([phase.pace for phase in algorithm.phases], dtype=torch.float32, device=device)
         self.learning_rates = self._paces * algorithm.settings.learning_rate
         options = {
             "weight_decay": algorithm.settings.weight_decay,
@@ -68,16 +64,10 @@ class Learner:
             torch.optim.AdamW(phase.trains.parameters(), rate, **options)
             for phase, rate in zip(algorithm.phases, self.learning_rates, strict=True)
         ]
-        self._following = [
-            (target, _floats(target.network), _floats(target.follows)) for target in algorithm.targets
-        ]
-        self._timings = [phase.when for phase in algorithm.phases] + [
-            target.when for target in algorithm.targets
-        ]
+        self._following = [(target, _floats(target.network), _floats(target.follows)) for target in algorithm.targets]
+        self._timings = [phase.when for phase in algorithm.phases] + [target.when for target in algorithm.targets]
         self._random, self._one = torch.Generator(device), torch.ones((), device=device)
-        self._sums: dict[
-            str, tuple[list[str], Tensor]
-        ] = {}  # By phase: its terms, and their sums then their count.
+        self._sums: dict[str, tuple[list[str], Tensor]] = {}  # By phase: its terms, and their sums then their count.
         self.use(None)
 
     def use(self, pool: Pool | None) -> None:

@@ -26,9 +26,7 @@ class Sampler(Protocol):
 def sampler_for(algorithm: Algorithm, pool: Pool, discounting: Discounting) -> Sampler:
     if algorithm.batches == "transitions":
         return TransitionSampler(pool, discounting)
-    return FrameSampler(
-        pool, discounting, algorithm.window, finished_only=algorithm.batches == "finished episodes"
-    )
+    return FrameSampler(pool, discounting, algorithm.window, finished_only=algorithm.batches == "finished episodes")
 
 
 class TransitionSampler:
@@ -61,9 +59,7 @@ class TransitionSampler:
 
     def _gather(self, index: Tensor, noise: Tensor) -> Batch:
         pool = self.pool
-        row, next_row, has_next_action, reward, discount = (
-            column.index_select(0, index) for column in self.table
-        )
+        row, next_row, has_next_action, reward, discount = (column.index_select(0, index) for column in self.table)
         return Batch(
             now=pool.observe(row),
             next=pool.observe(next_row),
@@ -121,8 +117,6 @@ class FrameSampler:
         for chosen, draws in zip(index, noise, strict=True):
             frame = torch.minimum(self.starts[chosen, None] + self.time, self.ends[chosen, None])
             row = self.row[frame]
-            seen = map_leaves(
-                partial(torch.unflatten, dim=0, sizes=row.shape), self.pool.observe(row.flatten())
-            )
+            seen = map_leaves(partial(torch.unflatten, dim=0, sizes=row.shape), self.pool.observe(row.flatten()))
             columns = {name: column[frame] for name, column in self.columns.items()}
             yield Frames(Trajectory(observation=seen, action=self.pool.action[row], **columns), draws)

@@ -38,9 +38,7 @@ class Shard:
 
     def rotations(self, steps: int) -> int:
         """A whole number of passes around the ring."""
-        return (
-            1 if self.windows == 1 else self.windows * max(1, steps // (_STEPS_PER_ROTATION * self.windows))
-        )
+        return 1 if self.windows == 1 else self.windows * max(1, steps // (_STEPS_PER_ROTATION * self.windows))
 
     def load(self, rotation: int) -> tuple[Rows, Array]:
         """Whole episodes, and the positions among their transitions of those in this window."""
