@@ -7,7 +7,7 @@ SIZE, STEPS = 21, 12
 
 
 class Reach(gym.Env):
-    """Steer a dot to the cross in the middle. The reward falls from 1 with their distance, and the picture has noise."""
+    """Steer a dot to the cross in the middle. The reward falls from 1 with their distance."""
 
     observation_space = gym.spaces.Box(0, 255, (SIZE, SIZE, 1), np.uint8)
     action_space = gym.spaces.Box(-1, 1, (2,), np.float32)

@@ -208,6 +208,9 @@ class _Night:
             earlier[CHAMPION] = self._fetch(champion.model)
             earlier[CHAMPION].check_fits(layout, f"the champion (version {champion.version})")
             policies[CHAMPION] = earlier[CHAMPION].policy
+        if dataset.manifest.counts["terminal_episodes"] < dataset.manifest.counts["episodes"]:
+            blinkered = (job.name for job in jobs if job.settings.stops_at_truncation)
+            notes += [f"{name} learned a truncated episode's return up to its last row only." for name in blinkered]
         for name, model in earlier.items():
             if absent := model.absent_features(layout):
                 notes.append(

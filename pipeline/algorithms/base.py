@@ -50,6 +50,11 @@ class Settings:
     def needs_propensities(self) -> bool:
         return False
 
+    @property
+    def stops_at_truncation(self) -> bool:
+        """It learns the return within the recorded steps, as if nothing followed them."""
+        return False
+
 
 @dataclass(frozen=True, kw_only=True)
 class ValueSettings(Settings):

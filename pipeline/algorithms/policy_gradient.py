@@ -50,6 +50,10 @@ class PolicyGradientSettings(GradientSettings):
         )
 
     @property
+    def stops_at_truncation(self) -> bool:
+        return not self.critic or self.returns == "sum"
+
+    @property
     def needs_propensities(self) -> bool:
         return super().needs_propensities and (self.returns != "beta" or bool(self.critic))
 

@@ -35,6 +35,10 @@ class ReinforceSettings(GradientSettings):
         )
         self.advantage_function()
 
+    @property
+    def stops_at_truncation(self) -> bool:
+        return not self.bootstrap
+
     def advantage_function(self) -> Callable[[Tensor, Tensor], Tensor]:
         if self.advantage:
             function: Callable[[Tensor, Tensor], Tensor] = imported(self.advantage)

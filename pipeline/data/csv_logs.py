@@ -7,12 +7,11 @@ from enum import IntFlag, auto
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import fsspec
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from pipeline.data.values import column
-from pipeline.errors import InputError
+from pipeline.text_files import open_text, separator
 
 
 class Header(NamedTuple):
@@ -22,7 +21,7 @@ class Header(NamedTuple):
     def options(self) -> dict[str, Any]:
         return {
             "header": True,
-            "sep": max(",;\t|", key=self.line.count),
+            "sep": separator(self.line),
             "escape": '"',
             "multiLine": True,
             "ignoreLeadingWhiteSpace": True,
@@ -33,13 +32,8 @@ class Header(NamedTuple):
 def headers(files: list[Path]) -> dict[Header, list[Path]]:
     alike: dict[Header, list[Path]] = {}
     for path in files:
-        try:
-            with path.open("rb") as raw:
-                opener = fsspec.compression.compr[fsspec.utils.infer_compression(path.name)]
-                line = opener(raw, mode="rb").readline(1 << 24).decode("utf-8-sig")
-        except (UnicodeDecodeError, OSError, EOFError) as error:
-            raise InputError(f"{path} is not readable as UTF-8 text: {error}") from None
-        alike.setdefault(Header(line.strip()), []).append(path)
+        with open_text(path) as file:
+            alike.setdefault(Header(file.readline(1 << 24).strip()), []).append(path)
     return alike
 
 

@@ -5,43 +5,38 @@ import json
 from pathlib import Path
 from typing import Any
 
-import fsspec
 import pandas as pd
 import pyarrow.parquet as pq
 
 from pipeline.errors import InputError, require
+from pipeline.text_files import open_text, separator
 
 
 def read_requests(path: Path) -> list[dict[str, Any]]:
     """Parquet or CSV by the file's name; otherwise JSON lines. Text may be gzipped."""
     require(path.exists(), f"there is no file of requests at {path}")
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    try:
-        if suffix in (".parquet", ".pq"):
+    if suffix in (".parquet", ".pq"):
+        try:
             return list(pq.read_table(path).to_pylist())
-        with path.open("rb") as raw:
-            text = (
-                fsspec.compression.compr[fsspec.utils.infer_compression(path.name)](raw, mode="rb")
-                .read()
-                .decode("utf-8-sig")
-            )
-        return _from_csv(text) if suffix in (".csv", ".tsv") else _from_json(text)
-    except (ValueError, OSError, EOFError) as error:
-        raise InputError(f"cannot read {path}: {error}") from None
+        except (ValueError, OSError) as error:
+            raise InputError(f"cannot read {path}: {error}") from None
+    with open_text(path) as file:
+        return _from_csv(file.read()) if suffix in (".csv", ".tsv") else _from_json(file.read())
 
 
 def _from_csv(text: str) -> list[dict[str, Any]]:
-    separator = max(",;\t|", key=text.partition("\n")[0].count)
+    between = separator(text.partition("\n")[0])
     cells = pd.read_csv(
         io.StringIO(text),
-        sep=separator,
+        sep=between,
         dtype=str,
         keep_default_na=False,
         skipinitialspace=True,
         index_col=False,
     )
     cells = cells.rename(columns=str.strip).map(str.strip)
-    if separator != ",":
+    if between != ",":
         cells = cells.replace(r"^([+-]?\d+),(\d+([eE][+-]?\d+)?)$", r"\1.\2", regex=True)
     return list(cells[(cells != "").any(axis=1)].to_dict("records"))
 

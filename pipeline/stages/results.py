@@ -1,5 +1,7 @@
 """The result that `run --json` prints. docs/results.md explains each key."""
 
+import json
+from dataclasses import asdict
 from typing import Any
 
 from pipeline.config import Config
@@ -33,6 +35,7 @@ def describe_training(job: Job, run_id: str) -> Result:
         "model": str(job.model),
         "model_version": Model(job.policy).description["version"],
         "run_id": run_id,
+        "settings": json.loads(json.dumps(asdict(job.settings))),
         "steps": progress["step"],
         "updates_per_second": progress["step"] / progress["seconds"],
         "resumed_from_step": progress.get("resumed_from_step", 0),
@@ -42,7 +45,10 @@ def describe_training(job: Job, run_id: str) -> Result:
 def describe_evaluation(config: Config, dataset: Dataset, candidates: list[Result], evaluation: Result) -> Result:
     judged, heldout, rules = evaluation["policies"], evaluation["heldout"] or {}, evaluation["rules"]
     untrained = dict.fromkeys(("algorithm", "updates_per_second", "resumed_from_step"))
-    others = [{"name": policy.name, "model": policy.model, **untrained} for policy in config.evaluate.policies]
+    others = [
+        {"name": policy.name, "model": policy.model, "settings": policy.model_dump(exclude_none=True), **untrained}
+        for policy in config.evaluate.policies
+    ]
     horizon, notes = config.evaluate.horizon, list(evaluation["notes"])
     if heldout.get("propensity_note"):
         notes.append(f"{heldout['propensity_note']} Every weighted estimate rests on a fitted logging policy instead.")
