@@ -68,10 +68,7 @@ def fqe(draws=3):
 def speed(rows=1_000_000):
     random = np.random.default_rng(0)
     for length in (1, 10, 200, 20_000):
-        step, template = (
-            np.arange(rows) % length,
-            page_of([{"reward": [0], "ratio": [1]}])[np.zeros(rows, int)],
-        )
+        step, template = (np.arange(rows) % length, page_of([{"reward": [0], "ratio": [1]}])[np.zeros(rows, int)])
         noise = {name: random.normal(size=(rows, 1)) for name in ("reward", "q", "v", "model_reward", "policy_reward")}
         shape = {
             "episode": np.arange(rows) // length,
@@ -85,11 +82,7 @@ def speed(rows=1_000_000):
             "logged": logged,
         }
         start = time.perf_counter()
-        assess(
-            {name: page.sort().compute_values().validate() for name, page in pages.items()},
-            ["reward"],
-            Rules(),
-        )
+        assess({name: page.sort().compute_values().validate() for name, page in pages.items()}, ["reward"], Rules())
         print(
             f"{rows:,} rows in episodes of {length}: {time.perf_counter() - start:.1f} "
             "s for a policy and the incumbent",

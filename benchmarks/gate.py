@@ -76,10 +76,7 @@ def power_case(name):
 def diluted(name, gain):
     """The problem's half-greedy policy, mixed with a worse one until this much gain is left."""
     problem, _ = power_case(name)
-    good, bad = (
-        problem.policies()["half"],
-        (problem.logging + problem.greedy(-problem.q(problem.logging))) / 2,
-    )
+    good, bad = (problem.policies()["half"], (problem.logging + problem.greedy(-problem.q(problem.logging))) / 2)
     base, mixes = problem.value(problem.logging), np.linspace(0, 1, 1001)
     # Mixing state by state keeps the policy as far from the logs as it was.
     order = np.random.default_rng(0).random(len(good))[:, None]
@@ -91,10 +88,7 @@ def power_run(name, policy, seed):
     """Whether it is promoted, with two rivals in the running, and each estimator's gain."""
     problem, episodes = power_case(name)
     result = run(
-        problem,
-        {"new": policy, "same": problem.logging, "uniform": problem.policies()["uniform"]},
-        episodes,
-        seed,
+        problem, {"new": policy, "same": problem.logging, "uniform": problem.policies()["uniform"]}, episodes, seed
     )
     new, logged = result["policies"]["new"], result["policies"]["logged"]
     gains = {k: e["value"] - logged["estimates"][k]["value"] for k, e in new["estimates"].items() if e}

@@ -75,9 +75,7 @@ def transforms(_):
     axes.axhline(world.value(world.logging), color="grey", linestyle="--", label="logging policy")
     axes.axhline(world.value(world.best()), color="grey", linestyle=":", label="best policy")
     axes.set(
-        xlabel="step",
-        ylabel="true value",
-        title="Return transforms on the demo's logs (mean and range of 3 seeds)",
+        xlabel="step", ylabel="true value", title="Return transforms on the demo's logs (mean and range of 3 seeds)"
     )
     figure.legend(loc="outside right center", frameon=False)
     figure.savefig(ROOT / "docs" / "return-transforms.png", dpi=100)

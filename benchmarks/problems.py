@@ -210,10 +210,7 @@ def bandit(states=400, actions=8, sharpness=1.0):
     appeal, habit = (features @ random.normal(size=(5, actions)) / 2 for _ in range(2))
     logging = softmax(sharpness * habit, 1)
     return Tabular(
-        features=features,
-        start=np.full(states, 1 / states),
-        logging=logging,
-        reward=1 / (1 + np.exp(2.5 - appeal)),
+        features=features, start=np.full(states, 1 / states), logging=logging, reward=1 / (1 + np.exp(2.5 - appeal))
     )
 
 

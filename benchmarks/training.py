@@ -21,10 +21,7 @@ def learner_for(algorithm, rows, layout, gamma, *, steps, batch_size, seed=0, de
     problem, device = describe(layout, rows, discounting), torch.device(device)
     model = build(candidate.implementation([layout.kind]), candidate.settings, problem, seed)
     learner = Learner(
-        model,
-        Schedule(steps=steps, batch_size=batch_size, discounting=discounting, seed=seed),
-        device,
-        **options or {},
+        model, Schedule(steps=steps, batch_size=batch_size, discounting=discounting, seed=seed), device, **options or {}
     )
     pool = Pool(rows, layout, problem, device)
     learner.use(pool)

@@ -144,8 +144,7 @@ class Candidate(Section):
         if ":" in self.algorithm:
             own = imported(self.algorithm)
             require(
-                isinstance(own, type) and issubclass(own, Algorithm),
-                f"{self.algorithm} is not a subclass of Algorithm",
+                isinstance(own, type) and issubclass(own, Algorithm), f"{self.algorithm} is not a subclass of Algorithm"
             )
             return (own,)
         require(
@@ -268,10 +267,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        require(
-            re.fullmatch(r"\w[\w .-]*", self.name) is not None,
-            "name may hold letters, digits, spaces, _ . and -",
-        )
+        require(re.fullmatch(r"\w[\w .-]*", self.name) is not None, "name may hold letters, digits, spaces, _ . and -")
         names = [policy.name for policy in (*(self.train.candidates or ()), *self.evaluate.policies)]
         for name in names:
             require(names.count(name) == 1, f"two candidates or policies are named {name!r}")
@@ -286,8 +282,7 @@ class Config(Section):
             )
             require(bool(self.logs.images) or not form.needs_pictures, f"{who} needs logs.images")
             require(
-                bool(self.logs.propensity) or not candidate.settings.needs_propensities,
-                f"{who} {NEEDS_PROPENSITIES}",
+                bool(self.logs.propensity) or not candidate.settings.needs_propensities, f"{who} {NEEDS_PROPENSITIES}"
             )
         require(
             not (self.train.online and (self.logs.metrics or self.logs.allowed)),
@@ -329,10 +324,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
 
 def _local(path: str | Path, base: Path, key: str) -> Path:
     text = str(path).removeprefix("file://")
-    require(
-        "://" not in text,
-        f"{key}: {text.partition('://')[0]}:// is not supported. Give a local or mounted path.",
-    )
+    require("://" not in text, f"{key}: {text.partition('://')[0]}:// is not supported. Give a local or mounted path.")
     return Path(os.path.normpath(base / Path(text).expanduser()))
 
 

@@ -1,9 +1,7 @@
 """The stages in order. Each is skipped if its output is stored, so a run resumes where it was cut off."""
 
 import tempfile
-import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -23,10 +21,12 @@ from pipeline.evaluation.sample import LOGGED
 from pipeline.evaluation.verdict import Rules
 from pipeline.export.model import Model
 from pipeline.report.html import write_report
+from pipeline.stages.curves import Curves
 from pipeline.stages.evaluate import CHAMPION, load_sample, reference_policies, unseen_share
 from pipeline.stages.plan import Job, plan
 from pipeline.stages.preprocess import dataset_folder, preprocess, stored_dataset
-from pipeline.stages.results import Result, describe_dataset, describe_evaluation, describe_training
+from pipeline.stages.promote import promote
+from pipeline.stages.results import Result, caveats, describe_dataset, describe_evaluation, describe_training
 from pipeline.stages.train import train
 from pipeline.storage import key_of, read_json, write_json
 from pipeline.tracking import Champion, Run, Tracker, fetch_model, save_pyfunc, without_credentials
@@ -119,12 +119,8 @@ class _Night:
         champion, stored = self.tracker.champion(), self.folder / "evaluation.json"
         evaluation = read_json(stored) if stored.exists() else None
         # It may have been cut off between moving the alias and writing the result.
-        if (
-            evaluation
-            and champion
-            and evaluation["winner"]
-            and champion.version == self.tracker.version_of(children[evaluation["winner"]])
-        ):
+        registered = evaluation and evaluation["winner"] and self.tracker.version_of(children[evaluation["winner"]])
+        if evaluation and champion and champion.version == registered:
             champion = Champion(**evaluation["champion"]) if evaluation["champion"] else None
         if evaluation is None or evaluation["champion"] != _named(champion):
             with stage("evaluate", self.seconds):
@@ -134,7 +130,7 @@ class _Night:
 
         winner = evaluation["winner"]
         if winner and until == "promote":
-            result |= self._promote(result, winner, children[winner], champion)
+            result |= promote(self.tracker, result, winner, children[winner], champion)
         elif winner:
             result |= {"outcome": None, "reason": f"{result['reason']} The promote stage has not run yet."}
         result |= {"champion": _named(self.tracker.champion()), "report": str(self.folder / "report.html")}
@@ -151,9 +147,8 @@ class _Night:
         if not (self.folder / "result.json").exists():
             return None
         result, champion = read_json(self.folder / "result.json"), self.tracker.champion()
-        if champion and champion.version not in [
-            (result.get(key) or {}).get("version") for key in ("champion", "challenger")
-        ]:
+        its_own = [result[key]["version"] for key in ("champion", "challenger") if result.get(key)]
+        if champion and champion.version not in its_own:
             return None
         reason = f"Nothing has changed since an earlier run, whose outcome was {result['outcome']}: {result['reason']}"
         now = {"champion": _named(champion), "seconds": self.seconds}
@@ -163,30 +158,20 @@ class _Night:
         config = self.config
         for job in jobs:
             children[job.name].params({"algorithm": job.algorithm, **asdict(job.settings), **asdict(job.schedule)})
-        sent = {job.name: children[job.name].last_step("step") for job in jobs}
-
-        def forward_curves(show: Callable[[str, int], None] = lambda name, step: None) -> None:
-            for job in (job for job in jobs if job.progress.exists()):
-                progress = read_json(job.progress)
-                if fresh := [
-                    (step, {**point, "step": step}) for step, point in progress["curves"] if step > sent[job.name]
-                ]:
-                    children[job.name].curves(fresh)
-                    sent[job.name] = progress["step"]
-                show(job.name, progress["step"])
+        curves = Curves(jobs, children)
 
         def fit(data: Dataset, some: list[Job]) -> None:
             cluster.train(partial(train, config, data, some), config.train.device)
 
         if pending := [job for job in jobs if not job.policy.exists()]:
             bars = {job.name: job.schedule.steps for job in jobs}
-            with stage("train", self.seconds, bars) as show, _meanwhile(partial(forward_curves, show)):
+            with stage("train", self.seconds, bars) as show, curves.live(show):
                 if config.train.online:
                     for job in pending:
                         _simulate().train_online(config, dataset, job, fit, cluster.map)
                 else:
                     fit(dataset, pending)
-        forward_curves()
+        curves.forward()
         for job in jobs:
             if not job.model.exists():
                 save_pyfunc(job.policy, job.model)
@@ -203,20 +188,11 @@ class _Night:
     ) -> Result:
         config, layout = self.config, dataset.manifest.layout
         policies = {**{job.name: Model(job.policy).policy for job in jobs}, **references}
-        earlier, notes = dict(self.models), []
+        earlier = dict(self.models)
         if champion:
             earlier[CHAMPION] = self._fetch(champion.model)
             earlier[CHAMPION].check_fits(layout, f"the champion (version {champion.version})")
             policies[CHAMPION] = earlier[CHAMPION].policy
-        if dataset.manifest.counts["terminal_episodes"] < dataset.manifest.counts["episodes"]:
-            blinkered = (job.name for job in jobs if job.settings.stops_at_truncation)
-            notes += [f"{name} learned a truncated episode's return up to its last row only." for name in blinkered]
-        for name, model in earlier.items():
-            if absent := model.absent_features(layout):
-                notes.append(
-                    f"{name} was judged with these features missing, as the "
-                    f"dataset lacks them: {', '.join(absent[:10])}."
-                )
         share, about_the_split = unseen_share(config, earlier)
         rules = Rules(
             candidates=[job.name for job in jobs],
@@ -235,34 +211,8 @@ class _Night:
         return {
             **judged,
             "rules": asdict(rules),
-            "notes": notes + about_the_split,
+            "notes": caveats(dataset, jobs, earlier) + about_the_split,
             "champion": _named(champion),
-        }
-
-    def _promote(self, result: Result, winner: str, child: Run, beaten: Champion | None) -> Result:
-        policy = next(policy for policy in result["policies"] if policy["name"] == winner)
-        evidence = {
-            key: policy[key]
-            for key in (
-                "estimate",
-                "estimator",
-                "gain",
-                "effective_sample_size",
-                "guardrails",
-                "model_version",
-            )
-        }
-        evidence |= {key: result[key] for key in ("run_id", "unit", "propensities", "confidence", "attempt")}
-        version = self.tracker.register(child, winner, beaten, evidence, result["reason"])
-        if self.config.promote.approval == "auto":
-            self.tracker.set_alias("champion", version)
-            return {"promoted": True}
-        self.tracker.set_alias("challenger", version)
-        reason = f"{result['reason']} To make it champion, run: policyloop approve CONFIG --version {version}"
-        return {
-            "outcome": "awaiting_approval",
-            "reason": reason,
-            "challenger": {"version": version, "candidate": winner},
         }
 
     def _track(self, run: Run, children: dict[str, Run], result: Result) -> None:
@@ -284,20 +234,3 @@ class _Night:
 
 def _named(champion: Champion | None) -> dict[str, Any] | None:
     return champion._asdict() if champion else None
-
-
-@contextmanager
-def _meanwhile(action: Callable[[], None]) -> Iterator[None]:
-    """Repeat `action` every second while the block runs. A failure only ends the repeats."""
-    done = threading.Event()
-
-    def repeat() -> None:
-        while not done.wait(1):
-            action()
-
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(repeat)
-        try:
-            yield
-        finally:
-            done.set()

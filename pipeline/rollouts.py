@@ -59,10 +59,7 @@ class PolicyModule(TorchRLModule):
             self._served(self.decider, observation) if self.decider else self._uniform(len(observation))
         )
         shaped = action.reshape(-1, *self.action_space.shape).astype(self.action_space.dtype)
-        return {
-            Columns.ACTIONS: torch.from_numpy(shaped),
-            Columns.ACTION_LOGP: torch.from_numpy(np.log(propensity)),
-        }
+        return {Columns.ACTIONS: torch.from_numpy(shaped), Columns.ACTION_LOGP: torch.from_numpy(np.log(propensity))}
 
     def _served(self, decider: Decider, observation: Array) -> tuple[Array, Array]:
         layout, count = self.layout, len(observation)
@@ -170,15 +167,8 @@ class Rollouts:
     def mapping(self) -> dict[str, Any]:
         """The `logs` settings that read what `write` writes."""
         env = _make(self.simulator, 1)
-        space, columns = (
-            env.action_space,
-            ("episode", "action", "reward", "propensity", "terminal", "truncated"),
-        )
-        mapping: dict[str, Any] = {
-            "order": "step",
-            "state": ["observation"],
-            **{name: name for name in columns},
-        }
+        space, columns = (env.action_space, ("episode", "action", "reward", "propensity", "terminal", "truncated"))
+        mapping: dict[str, Any] = {"order": "step", "state": ["observation"], **{name: name for name in columns}}
         if isinstance(space, gym.spaces.Discrete):
             mapping["actions"] = list(range(int(space.start), int(space.start + space.n)))
         elif isinstance(space, gym.spaces.Box):

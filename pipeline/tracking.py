@@ -203,10 +203,7 @@ class Tracker:
         return int(self.client.create_model_version(self.name, source, child.id, tags, description=reason).version)
 
     def version_of(self, child: Run) -> int | None:
-        return max(
-            (int(v.version) for v in self.client.search_model_versions(f"run_id = '{child.id}'")),
-            default=None,
-        )
+        return max((int(v.version) for v in self.client.search_model_versions(f"run_id = '{child.id}'")), default=None)
 
     def set_alias(self, alias: str, number: int) -> None:
         self.client.set_registered_model_alias(self.name, alias, str(number))

@@ -57,10 +57,7 @@ def batch_of(size, choices=2, next_allowed=None, **fields):
     blank = dict.fromkeys(Batch._fields, zeros) | {
         "now": Observation(states[:size], allowed, nothing, nothing),
         "next": Observation(
-            states[size:],
-            allowed if next_allowed is None else torch.tensor(next_allowed).bool(),
-            nothing,
-            nothing,
+            states[size:], allowed if next_allowed is None else torch.tensor(next_allowed).bool(), nothing, nothing
         ),
         "action": zeros.long(),
     }

@@ -18,11 +18,7 @@ from pipeline.training.learner import terms_of
 from pipeline.training.samplers import sampler_for
 from tests.support import close, one_episode
 
-WORLDS = {
-    "discrete": problems.masked(),
-    "parametric": problems.parametric(),
-    "continuous": problems.Steering(),
-}
+WORLDS = {"discrete": problems.masked(), "parametric": problems.parametric(), "continuous": problems.Steering()}
 PAIRINGS = [(name, kind) for name, forms in ALGORITHMS.items() for form in forms for kind in form.kinds]
 SMALL = {"hidden": [32, 32], "learning_rate": 0.003, "steps": 300, "batch_size": 128}
 
@@ -98,11 +94,7 @@ def test_pisac_learns_from_pixels_alone():
     rows = world.draw(1500, 0)
     rows, layout = with_pictures(rows, world.layout(rows))
     learner, pool = learner_for(
-        "pisac",
-        rows,
-        replace(layout, state_features=()),
-        0.7,
-        **SMALL | {"steps": 400, "batch_size": 64, "shift": 0},
+        "pisac", rows, replace(layout, state_features=()), 0.7, **SMALL | {"steps": 400, "batch_size": 64, "shift": 0}
     )
     learner.advance(10)
     at_first = learner.take_losses()["bottleneck"]

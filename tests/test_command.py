@@ -181,12 +181,7 @@ def assert_failed_cleanly(folder, survivors):
 @pytest.mark.parametrize(
     ("override", "variables", "status", "message"),
     [
-        (
-            "logs.reward=click",
-            {},
-            2,
-            "error: logs.reward: the logs have no column 'click'. Did you mean 'clicked'?",
-        ),
+        ("logs.reward=click", {}, 2, "error: logs.reward: the logs have no column 'click'. Did you mean 'clicked'?"),
         ("seed=0", {"JAVA_HOME": "/nowhere"}, 2, "error: Spark needs Java 17 or 21"),
         (
             "train={workers: 0, candidates: [{name: a, algorithm: dqn, hidden: [], learning_rate: 1e30}]}",
@@ -231,9 +226,6 @@ def test_ctrl_c_leaves_nothing_behind(config, sign):
         assert len(survivors()) > 1
         os.killpg(process.pid, signal.SIGINT)
         said = process.communicate(timeout=120)[1]
-    assert (process.returncode, said.splitlines()[-1]) == (
-        130,
-        "interrupted: the same command resumes from here",
-    )
+    assert (process.returncode, said.splitlines()[-1]) == (130, "interrupted: the same command resumes from here")
     assert "Traceback" not in said
     assert_failed_cleanly(config.parent, survivors)

@@ -19,9 +19,7 @@ def load(tmp_path):
 
 def test_paths_start_at_the_file_and_overrides_are_dotted(load, tmp_path):
     config = load(
-        "train.steps=500",
-        "train.candidates=[{name: a, algorithm: dqn}]",
-        "train.candidates.0.learning_rate=1e-4",
+        "train.steps=500", "train.candidates=[{name: a, algorithm: dqn}]", "train.candidates.0.learning_rate=1e-4"
     )
     assert (config.output, config.logs.path) == (tmp_path / "runs" / "x", [str(tmp_path / "logs.csv")])
     assert (config.train.steps, config.train.candidates[0].settings.learning_rate) == (500, 1e-4)
@@ -29,11 +27,7 @@ def test_paths_start_at_the_file_and_overrides_are_dotted(load, tmp_path):
 
 def test_names_that_yaml_would_convert_stay_text(load):
     config = load("evaluate.policies=[{name: off, constant: no}, {name: b, constant: 007}, {name: c, constant: 0}]")
-    assert [(p.name, p.constant) for p in config.evaluate.policies] == [
-        ("off", "no"),
-        ("b", "007"),
-        ("c", "0"),
-    ]
+    assert [(p.name, p.constant) for p in config.evaluate.policies] == [("off", "no"), ("b", "007"), ("c", "0")]
 
 
 @pytest.mark.parametrize(

@@ -55,10 +55,7 @@ def test_huber_loss_with_mask():
         loss="huber",
     )
     batch = batch_of(
-        2,
-        next_allowed=given["next_allowed"],
-        reward=floats(given["reward"]),
-        discount=floats(given["discount"]),
+        2, next_allowed=given["next_allowed"], reward=floats(given["reward"]), discount=floats(given["discount"])
     )
     close(batch.reward + batch.discount * algorithm.next_value(batch), expected["target"])
     close(algorithm.q_loss(batch), expected["loss"])

@@ -78,10 +78,7 @@ def test_one_step_greedy_policy():
     ratio = np.divide(given["policy_probability_of_logged"], given["action_probability"])
     scorer = estimators(bandit(given["reward"], ratio, q=q, v=v, model_reward=q, policy_reward=v))
     for found in (scorer.per_decision(), scorer.all()):
-        close(
-            [found[name][0] for name in ("direct", "ips", "dr")],
-            [expected[name] for name in ("dm", "ips", "dr")],
-        )
+        close([found[name][0] for name in ("direct", "ips", "dr")], [expected[name] for name in ("dm", "ips", "dr")])
 
 
 def test_one_step_stochastic_policy():
@@ -186,8 +183,7 @@ def test_every_replicate_is_the_textbook_estimate_of_its_resample(drawn):
 
 def test_a_truncated_episode_adds_its_discounted_tail():
     page = page_of(
-        [{"reward": [1, 2], "discount": [0.5, 0.5], "ratio": [1, 1]}] * 2,
-        tail_value=np.array([[0], [8.0]] * 2),
+        [{"reward": [1, 2], "discount": [0.5, 0.5], "ratio": [1, 1]}] * 2, tail_value=np.array([[0], [8.0]] * 2)
     )
     close(estimators(page).wdr[0], 1 + 0.5 * 2 + 0.25 * 8)
 

@@ -24,15 +24,7 @@ def make(algorithm="dqn", steps=40, device="cpu", settings=None, **options):
     rows = world.draw(80, seed=0)
     settings = {"hidden": [16], **({"reward_model": True} if algorithm == "dqn" else {}), **(settings or {})}
     return learner_for(
-        algorithm,
-        rows,
-        world.layout(rows),
-        0.9,
-        steps=steps,
-        batch_size=32,
-        device=device,
-        options=options,
-        **settings,
+        algorithm, rows, world.layout(rows), 0.9, steps=steps, batch_size=32, device=device, options=options, **settings
     )
 
 
@@ -80,10 +72,7 @@ def on_a_share(rank, workers=2):
         learner, pool = make(algorithm, settings=settings, parallel=workers > 1)
         update_on(learner, pool, JOINED.chunk(workers, 1)[rank])
         # Adam hides a gradient's scale, so compare the gradients too.
-        results[algorithm] = (
-            weights(learner),
-            [p.grad for p in learner.algorithm.phases[0].trains.parameters()],
-        )
+        results[algorithm] = (weights(learner), [p.grad for p in learner.algorithm.phases[0].trains.parameters()])
     return results
 
 

@@ -51,10 +51,7 @@ def test_sac_losses():
     close(targets.twin_loss(given["q"], target), expected["loss"])
     given, expected = tensors("sac_actor_and_alpha_loss")
     twins = torch.stack([given["q_min"] + 1, given["q_min"]])
-    close(
-        actor_critic.soft_actor_loss(twins, given["log_prob"], given["alpha_for_actor"]),
-        expected["actor_loss"],
-    )
+    close(actor_critic.soft_actor_loss(twins, given["log_prob"], given["alpha_for_actor"]), expected["actor_loss"])
     temperature = actor_critic.Temperature(given["log_alpha_for_alpha_loss"].exp(), given["target_entropy"])
     close(temperature.loss(given["log_prob"]), expected["alpha_loss"])
 
@@ -85,10 +82,7 @@ def test_td3_smoothing_and_bc():
         *(given[k] for k in ("next_target_action", "standard_noise", "noise_std", "noise_clip"))
     )
     close(action, expected["smoothed_action"])
-    close(
-        actor_critic.twin_target(given["reward"], given["discount"], given["next_q_target"]),
-        expected["target"],
-    )
+    close(actor_critic.twin_target(given["reward"], given["discount"], given["next_q_target"]), expected["target"])
     loss = actor_critic.cloning_actor_loss(
         *(given[k] for k in ("q1_at_policy", "policy_action", "logged_action", "alpha"))
     )
@@ -149,10 +143,7 @@ def test_reinforce_ignores_an_unfinished_episode():
 def test_value_term():
     given, expected = case("value_term")
     frames = as_episodes(given["returns"], [0, 0]) | {"value": given["value"]}
-    close(
-        terms(frames, torch.zeros(2), value_coefficient=given["value_coefficient"])[0]["value"],
-        expected["loss"],
-    )
+    close(terms(frames, torch.zeros(2), value_coefficient=given["value_coefficient"])[0]["value"], expected["loss"])
 
 
 def test_reinforce_total_loss():
@@ -160,10 +151,7 @@ def test_reinforce_total_loss():
     log_prob = floats(given["log_prob"]).requires_grad_()
     found, mask, value = terms(given, log_prob, entropy_coefficient=given["entropy_coefficient"])
     close(mask, expected["mask"])
-    close(
-        [term.item() for term in (*found.values(), sum(found.values()))],
-        [expected[k] for k in (*found, "total")],
-    )
+    close([term.item() for term in (*found.values(), sum(found.values()))], [expected[k] for k in (*found, "total")])
     by_log_prob, by_value = torch.autograd.grad(found["policy"], [log_prob, value], allow_unused=True)
     close(-2 * by_log_prob[mask], expected["valid_advantage"])
     assert by_value is None
@@ -222,9 +210,7 @@ def test_critic_targets_of_a_truncated_episode():
     given, expected = case("critic_targets_truncated")
     steps = episode(given, terminated=False)[0]
     for found, wanted in zip(
-        (steps.n_step_return(1), steps.full_return(), steps.n_step_return(given["n"])),
-        expected.values(),
-        strict=True,
+        (steps.n_step_return(1), steps.full_return(), steps.n_step_return(given["n"])), expected.values(), strict=True
     ):
         close(found[0, :3], wanted)
 

@@ -70,24 +70,12 @@ def test_nights_of_approval_promotion_and_repeats(tmp_path):
     assert driver.run(config)["outcome"] == "unchanged"
 
     waiting = driver.run(notifications(tmp_path, "promote.approval=manual"))
-    assert (waiting["challenger"]["version"], waiting["incumbent"]["name"], waiting["attempt"]) == (
-        2,
-        "champion",
-        1,
-    )
+    assert (waiting["challenger"]["version"], waiting["incumbent"]["name"], waiting["attempt"]) == (2, "champion", 1)
     blocked = driver.run(notifications(tmp_path, "promote.guardrails={unsubscribed: {max: 0}}", "evaluate.holdout=0.3"))
-    assert (blocked["outcome"], blocked["champion"]["version"], blocked["attempt"]) == (
-        "guardrail_failed",
-        1,
-        2,
-    )
+    assert (blocked["outcome"], blocked["champion"]["version"], blocked["attempt"]) == ("guardrail_failed", 1, 2)
     assert any("Only 20% of the episodes" in note for note in blocked["notes"])
     promoted = driver.run(notifications(tmp_path))
-    assert (promoted["outcome"], promoted["promoted"], promoted["champion"]["version"]) == (
-        "promoted",
-        True,
-        3,
-    )
+    assert (promoted["outcome"], promoted["promoted"], promoted["champion"]["version"]) == ("promoted", True, 3)
     with pytest.raises(InputError, match="the champion has changed"):
         driver.approve(config, 2)
     again = driver.run(notifications(tmp_path, "promote.approval=manual"))  # As that message advises.
@@ -101,11 +89,7 @@ def test_nights_of_approval_promotion_and_repeats(tmp_path):
     version = client.get_model_version_by_alias("notifications", "champion")
     close(float(version.tags["gain/low"]), policy["gain"]["low"])
     parent, child = client.get_run(promoted["run_id"]), client.get_run(version.run_id)
-    assert (parent.info.status, child.info.status, child.data.tags["verdict"]) == (
-        "FINISHED",
-        "FINISHED",
-        "better",
-    )
+    assert (parent.info.status, child.info.status, child.data.tags["verdict"]) == ("FINISHED", "FINISHED", "better")
     assert child.data.tags["mlflow.parentRunId"] == promoted["run_id"]
     assert parent.inputs.dataset_inputs and parent.data.params["gamma"] == "0.99" and parent.data.tags["code_version"]
     assert {"config.yaml", "report.html", "result.json"} <= {
@@ -117,9 +101,7 @@ def test_nights_of_approval_promotion_and_repeats(tmp_path):
     # The champion, judged as a named model, is exactly as good as itself.
     again = driver.run(
         notifications(
-            tmp_path,
-            "train.candidates=[]",
-            "evaluate.policies=[{name: same, model: 'models:/notifications/3'}]",
+            tmp_path, "train.candidates=[]", "evaluate.policies=[{name: same, model: 'models:/notifications/3'}]"
         )
     )
     close(again["policies"][0]["gain"]["value"], 0, atol=1e-4)
@@ -162,11 +144,7 @@ def test_ray_workers_with_fewer_row_groups_than_workers(tmp_path):
     assert len(list(Path(spread["dataset"]["urls"][0].removeprefix("file://")).glob("train-*"))) == 1
     assert simulator.true_value(served_policy(model), 0.99) > 1.2 * simulator.true_value(simulator.LOGGING_POLICY, 0.99)
 
-    alone = (
-        "train.candidates=[]",
-        "evaluate.max_rows=4000",
-        f"evaluate.policies=[{{name: q, model: '{model}'}}]",
-    )
+    alone = ("train.candidates=[]", "evaluate.max_rows=4000", f"evaluate.policies=[{{name: q, model: '{model}'}}]")
     results = [
         driver.run(notifications(tmp_path, f"train.workers={workers}", *alone, users=1500)) for workers in (0, 2)
     ]
@@ -245,12 +223,7 @@ def test_a_model_is_judged_by_what_it_would_serve_on_changed_logs(tmp_path):
             "reward": "r",
             "propensity": "p",
         }
-        return {
-            "name": name,
-            "output": tmp_path / name,
-            "logs": logs,
-            "train": {"workers": 0, "candidates": []},
-        } | more
+        return {"name": name, "output": tmp_path / name, "logs": logs, "train": {"workers": 0, "candidates": []}} | more
 
     bc = {"workers": 0, "steps": 10, "candidates": [{"name": "bc", "algorithm": "bc", "hidden": []}]}
     (old,) = driver.run(load_config(config("old", "xy", train=bc)), "train")["policies"]
@@ -266,13 +239,7 @@ def test_continuous_actions_keep_their_own_units(tmp_path):
     problem = problems.Steering()
     rows = problem.draw(3000, seed=0)
     frame = pd.DataFrame(
-        {
-            "e": rows.episode,
-            "t": rows.time,
-            "x": rows.state[:, 0],
-            "r": rows.outcome[:, 0],
-            "p": rows.propensity / 5,
-        }
+        {"e": rows.episode, "t": rows.time, "x": rows.state[:, 0], "r": rows.outcome[:, 0], "p": rows.propensity / 5}
     )
     frame.assign(a=[{"dose": 5 + 5 * a} for a in rows.action[:, 0]]).to_parquet(tmp_path / "logs.parquet")
     logs = {
@@ -284,10 +251,7 @@ def test_continuous_actions_keep_their_own_units(tmp_path):
         "propensity": "p",
         "last_row": "terminal",
     }
-    policies = [
-        {"name": "uniform", "uniform": True},
-        {"name": "still", "constant": {"dose": 5}, "bandwidth": 0.4},
-    ]
+    policies = [{"name": "uniform", "uniform": True}, {"name": "still", "constant": {"dose": 5}, "bandwidth": 0.4}]
     result = pipeline.run(
         {
             "name": "doses",
@@ -345,12 +309,7 @@ def test_histories_that_never_end_and_policies_in_columns(tmp_path):
         pipeline.run(config)
     for horizon in (5, "5d"):
         result = pipeline.run(config, [f"evaluate.horizon={horizon}"])
-        assert result["heldout"] == {
-            "transitions": 8000,
-            "episodes": 1600,
-            "users": 400,
-            "truncated_share": 0,
-        }
+        assert result["heldout"] == {"transitions": 8000, "episodes": 1600, "users": 400, "truncated_share": 0}
         assert "window of 5" in result["unit"]
         for policy in result["policies"]:
             assert 3.3 < policy["estimate"]["low"] < 3.75 < policy["estimate"]["high"] < 4.2
@@ -358,11 +317,7 @@ def test_histories_that_never_end_and_policies_in_columns(tmp_path):
 
 @needs_data
 def test_open_bandit_gives_the_published_figures(tmp_path):
-    overrides = [
-        f"logs.path={problems.DATA}/open_bandit/bts/men.csv.gz",
-        f"output={tmp_path}",
-        "train.workers=0",
-    ]
+    overrides = [f"logs.path={problems.DATA}/open_bandit/bts/men.csv.gz", f"output={tmp_path}", "train.workers=0"]
     result = pipeline.run(Path(__file__).parents[1] / "conf" / "open_bandit.yaml", overrides)
     uniform = result["policies"][0]
     close([uniform["estimates"][name]["value"] for name in ("ips", "snips")], [0.00300863, 0.00318942], atol=0)

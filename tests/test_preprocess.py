@@ -30,11 +30,7 @@ MAPPING = {"episode": "e", "order": "t", "state": "s", "action": "a", "reward": 
 def build(tmp_path):
     def run(path, logs=None, base=MAPPING, **settings):
         path = write_lines(tmp_path / "logs.jsonl", path) if isinstance(path, list) else path
-        given = {
-            "name": "test",
-            "output": tmp_path / "out",
-            "logs": {"path": str(path), **base, **(logs or {})},
-        }
+        given = {"name": "test", "output": tmp_path / "out", "logs": {"path": str(path), **base, **(logs or {})}}
         config = load_config(given | settings)
         return preprocess(config, dataset_folder(config))
 
@@ -79,12 +75,7 @@ def test_format_order_files_and_resent_rows_do_not_change_the_dataset(build, tmp
     sheet = pd.DataFrame(resent).assign(s=lambda f: f.s.map(json.dumps))
     (tmp_path / "csv").mkdir()
     sheet[:50].to_csv(
-        tmp_path / "csv" / "a.csv.gz",
-        index=False,
-        sep=";",
-        decimal=",",
-        encoding="utf-8-sig",
-        lineterminator="\r\n",
+        tmp_path / "csv" / "a.csv.gz", index=False, sep=";", decimal=",", encoding="utf-8-sig", lineterminator="\r\n"
     )
     sheet[50:].iloc[:, ::-1].rename(columns=str.upper).to_csv(
         tmp_path / "csv" / "b.csv", index=False, sep=";", decimal=","
@@ -145,11 +136,7 @@ REFUSED = {
 
 
 def test_bad_episodes_are_set_aside_whole_with_their_reasons(build, tmp_path):
-    good = [
-        step("good", 0, p=0.5, m=1, ok=["x"]),
-        step("good", 1, a=None, r=None, ok=[], done=True),
-        step("short", 0),
-    ]
+    good = [step("good", 0, p=0.5, m=1, ok=["x"]), step("good", 1, a=None, r=None, ok=[], done=True), step("short", 0)]
     rows = good + [row | {"e": reason} for reason, bad in REFUSED.items() for row in bad]
     mapping = {
         "allowed": "ok",

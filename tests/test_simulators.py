@@ -77,8 +77,7 @@ def whole_then_half(config, dataset, jobs, device):
 
 
 @pytest.mark.parametrize(
-    ("simulator", "name"),
-    [*(("CartPole-v1", name) for name in CHOOSERS), *((REACH, name) for name in STEERERS)],
+    ("simulator", "name"), [*(("CartPole-v1", name) for name in CHOOSERS), *((REACH, name) for name in STEERERS)]
 )
 def test_two_workers_resume_export_and_evaluation(interrupted, simulator, name):
     assert {*CHOOSERS, *STEERERS} == set(ALGORITHMS)
@@ -102,8 +101,7 @@ def test_a_policy_loads_as_an_rl_module(interrupted):
     (decision,) = Decider(policy_folder(Path(model))).decide([{"observation": seen.tolist()}])
     assert set(output["actions"].tolist()) == {0, 1}
     close(
-        output["action_logp"].exp(),
-        [decision["probabilities"][str(action)] for action in output["actions"].tolist()],
+        output["action_logp"].exp(), [decision["probabilities"][str(action)] for action in output["actions"].tolist()]
     )
     other = gym.make("Pendulum-v1")
     with pytest.raises(InputError, match="takes 4 numbers, but the simulator observes 3"):
@@ -145,11 +143,7 @@ def test_online_training_and_real_returns_in_the_report(tmp_path):
         "candidates": [candidate],
         "online": {"simulator": "CartPole-v1", "rounds": 4, "episodes": 40},
     }
-    evaluate = {
-        "simulator": "CartPole-v1",
-        "rollouts": 20,
-        "policies": [{"name": "uniform", "uniform": True}],
-    }
+    evaluate = {"simulator": "CartPole-v1", "rollouts": 20, "policies": [{"name": "uniform", "uniform": True}]}
     result = pipeline.run(collected(tmp_path, "CartPole-v1", 50) | {"train": train, "evaluate": evaluate})
     learned, uniform = (policy["rollouts"]["total"] for policy in result["policies"])
     assert learned["low"] > 2 * uniform["high"]
@@ -165,12 +159,7 @@ def test_your_own_algorithm_from_the_docs(tmp_path, monkeypatch):
         [{"s": i % 2, "a": i // 2 % 2, "r": int(i % 4 in (0, 3)), "p": 0.5} for i in range(800)],
     )
     logs = {"path": str(path), "state": "s", "action": "a", "reward": "r", "propensity": "p"}
-    candidate = {
-        "name": "mine",
-        "algorithm": "my_algorithms:ExpectedSarsa",
-        "temperature": 0.05,
-        "hidden": [16],
-    }
+    candidate = {"name": "mine", "algorithm": "my_algorithms:ExpectedSarsa", "temperature": 0.05, "hidden": [16]}
     assert pipeline.run(
         {"name": "own", "output": tmp_path, "logs": logs, "train": {"workers": 0, "candidates": [candidate]}}
     )["promoted"]
@@ -238,12 +227,7 @@ def test_a_bad_picture_names_its_row(tmp_path):
 def test_a_request_gives_its_latest_pictures(interrupted):
     decider = Decider(policy_folder(Path(interrupted[REACH]["pisac"][0]["model"])))
     old, new = (gym.make(REACH).reset(seed=seed)[0] for seed in (0, 1))
-    requests = [
-        png(new),
-        [as_text(new)] * 4,
-        [png(old), png(new)],
-        [old.tolist(), old.tolist(), new.tolist()],
-    ]
+    requests = [png(new), [as_text(new)] * 4, [png(old), png(new)], [old.tolist(), old.tolist(), new.tolist()]]
     one, repeated, two, padded = (d["mean"] for d in decider.decide([{"observation": request} for request in requests]))
     assert one == repeated != two == padded
     with pytest.raises(RequestError, match="but the others are 21x21x1"):
@@ -294,11 +278,7 @@ def test_reagents_pendulum_is_served_within_its_bounds(tmp_path):
         "gamma=0.9",
     ]
     result = pipeline.run(ROOT / "conf" / "reagent_pendulum.yaml", overrides)
-    assert (result["dataset"]["transitions"], result["propensities"], result["promoted"]) == (
-        5970,
-        "fitted",
-        False,
-    )
+    assert (result["dataset"]["transitions"], result["propensities"], result["promoted"]) == (5970, "fitted", False)
     decisions = Decider(policy_folder(Path(result["policies"][0]["model"])), 0).decide(
         pd.read_json(path, lines=True).to_dict("records")
     )

@@ -3,23 +3,14 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from pipeline.core.trajectory import (
-    discounted_return,
-    slice_from,
-    slice_to,
-    to_n_step_transition,
-    to_transition,
-)
+from pipeline.core.trajectory import discounted_return, slice_from, slice_to, to_n_step_transition, to_transition
 from tests.support import case, close, floats, step_types, trajectory_of
 
 
 def test_to_transition():
     given, expected = case("to_transition")
     trajectory = trajectory_of(given)
-    for found in (
-        to_transition(trajectory),
-        to_transition(slice_to(trajectory, 1, -1), slice_from(trajectory, 1, 1)),
-    ):
+    for found in (to_transition(trajectory), to_transition(slice_to(trajectory, 1, -1), slice_from(trajectory, 1, 1))):
         for part, fields in expected.items():
             for name, values in fields.items():
                 close(getattr(getattr(found, part), name), step_types(values) if name == "step_type" else values)
@@ -31,14 +22,7 @@ def test_to_transition():
 def test_to_n_step_transition(name):
     given, expected = case(name)
     now, (action, _), reached = to_n_step_transition(trajectory_of(given), given["gamma"])
-    found = (
-        now.observation,
-        action,
-        reached.step_type,
-        reached.observation,
-        reached.reward,
-        reached.discount,
-    )
+    found = (now.observation, action, reached.step_type, reached.observation, reached.reward, reached.discount)
     for value, wanted in zip(
         found, (expected | {"next_step_type": step_types(expected["next_step_type"])}).values(), strict=True
     ):

@@ -127,10 +127,7 @@ def test_a_tiny_held_out_set_cannot_tell(episodes, cause):
 
 def test_an_empty_held_out_set_cannot_tell():
     result = judge(lambda: None, ["new"], ["reward"], Rules(candidates=["new"]))
-    assert (result["policies"]["new"]["verdict"], result["policies"]["new"]["estimate"]) == (
-        "cannot_tell",
-        None,
-    )
+    assert (result["policies"]["new"]["verdict"], result["policies"]["new"]["estimate"]) == ("cannot_tell", None)
     assert result["outcome"] == "no_gain"
 
 

@@ -5,16 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pipeline.algorithms.base import (
-    CHOICES,
-    CONTINUOUS,
-    Algorithm,
-    Loss,
-    Phase,
-    Target,
-    ValueSettings,
-    exactly,
-)
+from pipeline.algorithms.base import CHOICES, CONTINUOUS, Algorithm, Loss, Phase, Target, ValueSettings, exactly
 from pipeline.core.actor_critic import (
     SquashedActor,
     Temperature,
@@ -74,10 +65,7 @@ class ContinuousCQL(Algorithm):
 
     def __init__(self, settings: CQLSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
-        self.actor, self.critics = (
-            SquashedActor(problem, settings.hidden),
-            TwinCritics(problem, settings.hidden),
-        )
+        self.actor, self.critics = (SquashedActor(problem, settings.hidden), TwinCritics(problem, settings.hidden))
         self.critics_target = frozen_copy(self.critics)
         self.temperature = Temperature(0.1 * problem.step_scale, target_entropy=-problem.action_width)
         self.noise_width = (2 + 3 * settings.draws) * problem.action_width

@@ -37,10 +37,7 @@ class CRR(Algorithm):
         self.q = ActionValues(problem, settings.hidden, start=problem.level[:1])
         self.q_target = frozen_copy(self.q)
         self.noise_width = _DRAWS * problem.action_width * (problem.kind == "continuous")
-        self.phases = (
-            Phase("q", self.q_loss, trains=self.q),
-            Phase("actor", self.actor_loss, trains=self.actor),
-        )
+        self.phases = (Phase("q", self.q_loss, trains=self.q), Phase("actor", self.actor_loss, trains=self.actor))
         self.targets = (Target(self.q_target, follows=self.q, rate=settings.target_rate),)
 
     def q_loss(self, batch: Batch) -> Tensor:

@@ -47,13 +47,9 @@ class PISACSettings(SACSettings):
         self.require_between(0, torch.inf, "beta", "smoothing", "pretrain_steps", "conservatism")
         self.require_between(0, 1, "backward_rate")
         require(self.shift is None or self.shift >= 0, "shift must not be negative")
+        require(self.shift != 0 or not self.augmented_q, "augmented_q needs a shift, or its two views are the same")
         require(
-            self.shift != 0 or not self.augmented_q,
-            "augmented_q needs a shift, or its two views are the same",
-        )
-        require(
-            self.bottleneck or self.critic_gradient,
-            "without bottleneck or critic_gradient, nothing trains the encoder",
+            self.bottleneck or self.critic_gradient, "without bottleneck or critic_gradient, nothing trains the encoder"
         )
         require(self.bottleneck or not self.pretrain_steps, "pretrain_steps needs bottleneck")
 
@@ -78,10 +74,7 @@ class PISAC(Algorithm):
         self.window = max(problem.frames + 2, settings.n_step + 1)
         encoded = replace(problem, state_width=ENCODING + problem.vector_width)
         self.encoder = PixelEncoder(*problem.pixels)
-        self.actor, self.critics = (
-            SquashedActor(encoded, settings.hidden),
-            TwinCritics(encoded, settings.hidden),
-        )
+        self.actor, self.critics = (SquashedActor(encoded, settings.hidden), TwinCritics(encoded, settings.hidden))
         self.encoder_target, self.critics_target = frozen_copy(self.encoder), frozen_copy(self.critics)
         self.temperature = Temperature(
             settings.alpha * problem.step_scale, settings.target_entropy * problem.action_width
@@ -94,22 +87,11 @@ class PISAC(Algorithm):
             partial(Target, rate=settings.target_rate, when=settings.pretrained, after="actor"),
         )
         self.phases = (
-            sac(
-                "critics",
-                self.critic_loss,
-                nn.ModuleList([self.critics, *[self.encoder] * settings.critic_gradient]),
-            ),
+            sac("critics", self.critic_loss, nn.ModuleList([self.critics, *[self.encoder] * settings.critic_gradient])),
             # One step serves the actor and alpha, which share an encoding and no weights.
-            sac(
-                "actor",
-                self.actor_loss,
-                nn.ModuleList([self.actor, *[self.temperature] * settings.learn_alpha]),
-            ),
+            sac("actor", self.actor_loss, nn.ModuleList([self.actor, *[self.temperature] * settings.learn_alpha])),
         )
-        self.targets = (
-            following(self.critics_target, self.critics),
-            following(self.encoder_target, self.encoder),
-        )
+        self.targets = (following(self.critics_target, self.critics), following(self.encoder_target, self.encoder))
         if settings.bottleneck:
             self.backward_encoder = frozen_copy(self.encoder)
             self.forward_head = GaussianHead(ENCODING + problem.frames * problem.action_width)

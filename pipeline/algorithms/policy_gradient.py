@@ -45,8 +45,7 @@ class PolicyGradientSettings(GradientSettings):
         super().__post_init__()
         self.require_positive("n", "beta", "max_weight")
         require(
-            bool(self.critic) or self.returns not in ("baseline", "nstep"),
-            f"returns: {self.returns} needs a critic",
+            bool(self.critic) or self.returns not in ("baseline", "nstep"), f"returns: {self.returns} needs a critic"
         )
 
     @property

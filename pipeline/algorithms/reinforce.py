@@ -30,8 +30,7 @@ class ReinforceSettings(GradientSettings):
         super().__post_init__()
         self.require_between(0, torch.inf, "value_coefficient", "entropy_coefficient", "actor_penalty", "value_penalty")
         require(
-            self.value_network or not (self.baseline or self.bootstrap),
-            "baseline and bootstrap need value_network",
+            self.value_network or not (self.baseline or self.bootstrap), "baseline and bootstrap need value_network"
         )
         self.advantage_function()
 

@@ -29,10 +29,7 @@ class SAC(Algorithm):
 
     def __init__(self, settings: SACSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
-        self.actor, self.critics = (
-            SquashedActor(problem, settings.hidden),
-            TwinCritics(problem, settings.hidden),
-        )
+        self.actor, self.critics = (SquashedActor(problem, settings.hidden), TwinCritics(problem, settings.hidden))
         self.critics_target = frozen_copy(self.critics)
         self.temperature = Temperature(
             settings.alpha * problem.step_scale, settings.target_entropy * problem.action_width

@@ -49,10 +49,7 @@ class TD3(Algorithm):
 
     def critic_loss(self, batch: Batch) -> Tensor:
         action = smoothed(
-            self.actor_target(batch.next.state),
-            batch.noise,
-            self.settings.noise_std,
-            self.settings.noise_clip,
+            self.actor_target(batch.next.state), batch.noise, self.settings.noise_std, self.settings.noise_clip
         )
         target = twin_target(batch.reward, batch.discount, self.critics_target.at(batch.next, action))
         return twin_loss(self.critics.at(batch.now, batch.action), target)

@@ -34,12 +34,7 @@ def contrastive(z: Tensor, backward_mean: Tensor, valid: Tensor) -> Tensor:  # [
 
 
 def bottleneck_loss(
-    z: Tensor,
-    forward_mean: Tensor,
-    backward_means: tuple[Tensor, Tensor],
-    valid: Tensor,
-    beta: float,
-    smoothing: float,
+    z: Tensor, forward_mean: Tensor, backward_means: tuple[Tensor, Tensor], valid: Tensor, beta: float, smoothing: float
 ) -> Tensor:
     near, far = (residual(z, forward_mean, mean) for mean in backward_means)
     each = beta * (near + smoothing * far) - contrastive(z, backward_means[0], valid)

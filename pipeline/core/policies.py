@@ -53,11 +53,7 @@ class Gaussian(NamedTuple):
 
     def entropy(self) -> Tensor:  # [...]
         below, above = self._edges()
-        mass, low, high = (
-            (above - below) / 2,
-            (self.low - self.mean) / self.std,
-            (self.high - self.mean) / self.std,
-        )
+        mass, low, high = ((above - below) / 2, (self.low - self.mean) / self.std, (self.high - self.mean) / self.std)
         cut = (low * (-low * low / 2).exp() - high * (-high * high / 2).exp()) / math.sqrt(2 * math.pi)
         return ((math.sqrt(2 * math.pi * math.e) * self.std * mass).log() + cut / (2 * mass)).sum(-1)
 

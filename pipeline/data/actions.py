@@ -102,11 +102,7 @@ def _discrete(table: Table, logs: Logs, action: Value, allowed: Value | None) ->
     if offered is not None and logs.actions:
         columns["unknown_allowed"] = F.size(F.array_except(offered, strings(names))) > 0
         checks["an allowed action is not among logs.actions"] = F.col("unknown_allowed")
-    layout = {
-        "actions": tuple(names),
-        "choices": len(names),
-        "action_is_text": isinstance(action.type, T.StringType),
-    }
+    layout = {"actions": tuple(names), "choices": len(names), "action_is_text": isinstance(action.type, T.StringType)}
     return Actions({"kind": "discrete", **layout}, columns, checks, offered)
 
 

@@ -53,10 +53,7 @@ def to_episodes(steps: Steps, logs: Logs, parts: Partitioning, counter: Observat
     whole = in_order.rowsBetween(Window.unboundedPreceding, Window.unboundedFollowing)
     repeated = F.coalesce(F.lag(order).over(in_order) == order, F.lit(False))
     frame = frame.withColumns(
-        {
-            "repeated": repeated,
-            "duplicate": repeated & (F.lag("fingerprint").over(in_order) == F.col("fingerprint")),
-        }
+        {"repeated": repeated, "duplicate": repeated & (F.lag("fingerprint").over(in_order) == F.col("fingerprint"))}
     )
     frame = frame.withColumn("duplicates", F.sum(F.col("duplicate").cast("long")).over(whole)).where(
         ~F.col("duplicate")

@@ -33,10 +33,7 @@ def leaves(table: Table, paths: Sequence[Path]) -> list[Path]:
         values = {path: table.at(path) for path in paths}
         done.update(path for path, value in values.items() if not value.nested)
         paths = [(*path, key) for path, value in values.items() for key in _keys(table.frame, path, value)]
-        require(
-            len(done) + len(paths) <= MAX_FIELDS,
-            f"the logs hold more than {MAX_FIELDS:,} features, the limit.",
-        )
+        require(len(done) + len(paths) <= MAX_FIELDS, f"the logs hold more than {MAX_FIELDS:,} features, the limit.")
 
     def place(path: Path) -> tuple[int, list[str | int]]:
         """In the order asked for, since a simulator's observations are matched by position."""

@@ -65,8 +65,7 @@ def read_logs(spark: SparkSession, logs: Logs) -> DataFrame:
             pieces = [reader().csv(literal(alike), **header.options) for header, alike in headers(files).items()]
             frames.append(
                 typed(
-                    _union([p.toDF(*map(str.strip, p.columns)) for p in pieces]),
-                    keep_as_text={logs.episode, logs.id},
+                    _union([p.toDF(*map(str.strip, p.columns)) for p in pieces]), keep_as_text={logs.episode, logs.id}
                 )
             )
     frame = _union(frames)

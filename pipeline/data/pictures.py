@@ -31,10 +31,7 @@ def survey_pictures(table: Table, paths: Sequence[Path]) -> tuple[Picture, ...]:
         )
         pictures.append(Picture(path, *shapes.most_common(1)[0][0]))
     sizes = {f"{picture.width}x{picture.height}" for picture in pictures}
-    require(
-        len(sizes) <= 1,
-        f"logs.images: the columns must have one size, but have {' and '.join(sorted(sizes))}.",
-    )
+    require(len(sizes) <= 1, f"logs.images: the columns must have one size, but have {' and '.join(sorted(sizes))}.")
     return tuple(pictures)
 
 

@@ -85,9 +85,7 @@ def to_steps(frame: DataFrame, config: Config) -> Steps:
         found = {"picture": F.col("decoded.bytes"), "reason": F.coalesce("reason", "decoded.problem")}
         steps = steps.withColumns(found).drop("decoded")
     return Steps(
-        steps.withColumns({"episode": episode, "reward": reward, "logged_reward": F.col("reward")}),
-        layout,
-        timed,
+        steps.withColumns({"episode": episode, "reward": reward, "logged_reward": F.col("reward")}), layout, timed
     )
 
 
@@ -182,10 +180,7 @@ def _content_key(table: Table, logs: Logs, layout: Layout, reward: Value) -> Col
     actions = [table.at(table.find(name, "logs.action")).text() for name in logs.action]
     return F.hex(
         F.xxhash64(
-            *features,
-            *(table.at(picture.path).column for picture in layout.pictures),
-            *actions,
-            reward.number(),
+            *features, *(table.at(picture.path).column for picture in layout.pictures), *actions, reward.number()
         )
     )
 

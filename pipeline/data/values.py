@@ -68,10 +68,7 @@ class Table:
 
     def find(self, name: str, key: str) -> Path:
         """A column, whatever its letter case, or a dotted path into one. `key` is the setting that asks."""
-        for spelling in (
-            name,
-            *(other for other in self.types if other.casefold() == name.strip().casefold()),
-        ):
+        for spelling in (name, *(other for other in self.types if other.casefold() == name.strip().casefold())):
             if spelling in self.types:
                 return (spelling,)
         head, *rest = name.split(".")

@@ -71,10 +71,7 @@ def writing(episodes: DataFrame, layout: Layout, parts: Partitioning, folder: Pa
         fields.append(UnischemaField(name, _NUMPY[kind.simpleString()], shape, None, False))
 
     spark, url, nested = episodes.sparkSession, f"file://{folder}", folder / "_parts"
-    with (
-        warnings.catch_warnings(action="ignore"),
-        materialize_dataset(spark, url, Unischema("Steps", fields)),
-    ):
+    with warnings.catch_warnings(action="ignore"), materialize_dataset(spark, url, Unischema("Steps", fields)):
         options = {
             "parquet.block.size": str(1 << 30),  # Spark would otherwise cut row groups through episodes.
             "parquet.block.size.row.check.min": "1000",

@@ -56,10 +56,7 @@ def simulate(users: int, seed: int, policy: Array = LOGGING_POLICY) -> pd.DataFr
     days: list[pd.DataFrame] = []
     while len(user):
         action = draw(policy[state])
-        clicked, unsubscribed = random.random((2, len(user))) < (
-            CLICK[state, action],
-            UNSUBSCRIBE[state, action],
-        )
+        clicked, unsubscribed = random.random((2, len(user))) < (CLICK[state, action], UNSUBSCRIBE[state, action])
         done = unsubscribed | (random.random(len(user)) < _DRIFT)
         days.append(
             STATES.iloc[state].assign(

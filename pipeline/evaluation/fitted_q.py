@@ -107,10 +107,7 @@ def fit_q(sample: Sample, pool: Pool, training: Array, policies: Tensor, ratios:
         fit_by_validation(model, sample, pool, training)
         return model, np.ones(policies.shape[1] + ratios.shape[1], bool)
     starts = np.flatnonzero(np.roll(sample.rows.ending, 1))[:2048]
-    steps, before = (
-        steps_for(len(training), passes=3, at_least=30 * pool.problem.horizon),
-        torch.tensor(np.inf),
-    )
+    steps, before = (steps_for(len(training), passes=3, at_least=30 * pool.problem.horizon), torch.tensor(np.inf))
     for attempt in range(_ROUNDS):  # Each restarts the learning rate, whose decay alone would still any value.
         start(model, sample, pool.view(use=training), steps, attempt).advance(steps)
         now = model.values(pool, starts).v.mean(0)

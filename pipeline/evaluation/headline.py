@@ -68,10 +68,7 @@ class Headline:
     @cached_property
     def wdr(self) -> Linear:
         weights = self.weights
-        leverage, squares = (
-            weights.discounting * weights.normalised,
-            weights.discounting**2 / weights.episodes,
-        )
+        leverage, squares = (weights.discounting * weights.normalised, weights.discounting**2 / weights.episodes)
         # The variance against that of logs made by the policy. An unsupported step counts as resting on one.
         effective = squares.sum() / (leverage @ leverage + squares.sum(where=~weights.supported[weights.step]))
         visits = weights.discounting * weights.normalised_before

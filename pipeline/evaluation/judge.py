@@ -18,11 +18,7 @@ Map = Callable[[Callable[[int], Any], Iterable[int]], Iterable[Any]]
 
 
 def judge(
-    load: Callable[[], Sample | None],
-    names: Sequence[str],
-    outcomes: Sequence[str],
-    rules: Rules,
-    spread: Map = map,
+    load: Callable[[], Sample | None], names: Sequence[str], outcomes: Sequence[str], rules: Rules, spread: Map = map
 ) -> dict[str, Any]:
     """`load` gives the policies `names`. It runs where `spread` sends each fold, so rows never reach the driver."""
     fits = list(spread(partial(_on_fold, fit_logging_policy, load), range(FOLDS)))
@@ -37,10 +33,7 @@ def judge(
     folds = list(spread(partial(_on_fold, partial(gather, propensity=propensities.values), load), range(FOLDS)))
     merged = {name: _merge([fold.pop(name) for fold in folds]) for name in (*names, LOGGED)}
     reports = assess(
-        {name: each.page for name, each in merged.items()},
-        outcomes,
-        rules,
-        fitted=propensities.source == "fitted",
+        {name: each.page for name, each in merged.items()}, outcomes, rules, fitted=propensities.source == "fitted"
     )
     page = merged[LOGGED].page
     for name, (_, converged, totals) in merged.items():

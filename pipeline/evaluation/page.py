@@ -80,15 +80,9 @@ class Page:
         check(all(model.shape == self.reward.shape for model in models), "a model lacks an outcome")
         check((np.diff(self.episode) >= 0).all(), "episodes are not contiguous")
         expected = np.where(self.first, 0, np.roll(self.sequence_number, 1) + 1)
-        check(
-            (self.sequence_number == expected).all(),
-            "an episode's rows are missing, repeated or out of order",
-        )
+        check((self.sequence_number == expected).all(), "an episode's rows are missing, repeated or out of order")
         check((self.propensity > 0).all(), "a propensity is not positive")
-        check(
-            (np.abs(self.allowed_mass - 1) < 1e-2).all(),
-            "the policy is not a distribution over the allowed actions",
-        )
+        check((np.abs(self.allowed_mass - 1) < 1e-2).all(), "the policy is not a distribution over the allowed actions")
         return self
 
     @cached_property

@@ -28,20 +28,12 @@ class ServedPolicy(nn.Module):
     def __init__(self, algorithm: Algorithm, layout: Layout) -> None:
         super().__init__()
         self.algorithm, self.encoder, self.layout = algorithm, Encoder(layout), layout
-        needed = (
-            layout.state or not layout.pictures,
-            layout.choices,
-            layout.kind == "parametric",
-            layout.pictures,
-        )
+        needed = (layout.state or not layout.pictures, layout.choices, layout.kind == "parametric", layout.pictures)
         self.inputs = [name for name, used in zip(Observation._fields, needed, strict=True) if used]
 
     def forward(self, *given: Tensor) -> tuple[Tensor, ...]:
         """Takes `inputs`, in their order."""
-        raw, nothing = (
-            dict(zip(self.inputs, given, strict=True)),
-            given[0].new_zeros(given[0].shape[0], 0).float(),
-        )
+        raw, nothing = (dict(zip(self.inputs, given, strict=True)), given[0].new_zeros(given[0].shape[0], 0).float())
         seen = self.encoder(*(raw.get(name, nothing) for name in Observation._fields))
         policy, settings = self.algorithm.policy(seen), self.algorithm.settings
         if self.layout.kind == "continuous":

@@ -28,12 +28,7 @@ def read_requests(path: Path) -> list[dict[str, Any]]:
 def _from_csv(text: str) -> list[dict[str, Any]]:
     between = separator(text.partition("\n")[0])
     cells = pd.read_csv(
-        io.StringIO(text),
-        sep=between,
-        dtype=str,
-        keep_default_na=False,
-        skipinitialspace=True,
-        index_col=False,
+        io.StringIO(text), sep=between, dtype=str, keep_default_na=False, skipinitialspace=True, index_col=False
     )
     cells = cells.rename(columns=str.strip).map(str.strip)
     if between != ",":

@@ -57,8 +57,7 @@ def _table(result: Mapping[str, Any]) -> Table:
         "verdict",
     ]
     table = Table(
-        *(Column(header, overflow="fold") for header in headers + ["true value"] * bool(truth)),
-        box=box.SIMPLE_HEAD,
+        *(Column(header, overflow="fold") for header in headers + ["true value"] * bool(truth)), box=box.SIMPLE_HEAD
     )
     for policy in (incumbent, *result["policies"]):
         judged = (

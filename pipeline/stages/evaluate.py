@@ -1,8 +1,10 @@
 """A dataset and some policies to the held-out sample that judges them."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from hashlib import sha256
 from typing import Any
 
 import numpy as np
@@ -47,7 +49,11 @@ def provenance(config: Config) -> dict[str, Any]:
     key = logs.episode or logs.id
     split_by = [key, logs.derive.get(key)] if key else [logs.state, logs.images, logs.action, logs.reward, logs.derive]
     files = [mark for file in log_files(logs) for mark in (str(file), f"{file.name} {file.stat().st_size}")]
-    return {"holdout": config.holdout, "split_by": split_by, "log_files": files}
+    return {
+        "holdout": config.holdout,
+        "split_by": split_by,
+        "log_files": [sha256(os.fsencode(mark)).hexdigest()[:16] for mark in files],
+    }
 
 
 def unseen_share(config: Config, models: Mapping[str, Model]) -> tuple[float, list[str]]:
@@ -65,8 +71,7 @@ def unseen_share(config: Config, models: Mapping[str, Model]) -> tuple[float, li
                 "episodes, so it has seen some that are now held out"
             )
             require(
-                name == CHAMPION,
-                f"{problem}. Judge it on newer logs, or under the settings that it was trained with.",
+                name == CHAMPION, f"{problem}. Judge it on newer logs, or under the settings that it was trained with."
             )
             notes.append(f"The {problem}. That flatters it, and makes it harder to replace. Set logs.id to avoid this.")
     if share < config.holdout:

@@ -62,10 +62,7 @@ def discounting(config: Config, dataset: Dataset) -> Discounting:
     """That of evaluation. Raises if the value that the config asks for does not exist."""
     manifest, unit = dataset.manifest, config.time_unit
     for key, value in (("time_unit", unit), ("evaluate.horizon", config.evaluate.horizon)):
-        require(
-            manifest.timed or not isinstance(value, str),
-            f"{key} is a duration, so logs.order must hold times.",
-        )
+        require(manifest.timed or not isinstance(value, str), f"{key} is a duration, so logs.order must hold times.")
     require(
         config.gamma < 1 or manifest.counts["terminal_episodes"] > 0 or config.evaluate.horizon is not None,
         "with gamma: 1 and no terminal episode, the return has no finite value. Set evaluate.horizon, or lower gamma.",
@@ -101,9 +98,7 @@ def plan(config: Config, dataset: Dataset) -> list[Job]:
         settings = candidate.settings
         _check_data(candidate, implementation, dataset, sample)
         own = Discounting(
-            gamma if candidate.gamma is None else candidate.gamma,
-            judged.time_unit,
-            getattr(settings, "n_step", 1),
+            gamma if candidate.gamma is None else candidate.gamma, judged.time_unit, getattr(settings, "n_step", 1)
         )
         problem = describe(layout, sample, own)
         batch_size = candidate.batch_size or (_batch_size(size) if train.batch_size == "auto" else train.batch_size)

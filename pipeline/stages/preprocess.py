@@ -70,10 +70,7 @@ def _write(spark: SparkSession, config: Config, folder: Path, set_aside: Path) -
     ):
         counts[name] = sum(summary[name] for summary in summaries)
     counts["longest_episode"] = max(summary.longest for summary in summaries)
-    require(
-        counts["transitions"] > 0,
-        "the logs hold no transition: every episode has one row, and none is terminal.",
-    )
+    require(counts["transitions"] > 0, "the logs hold no transition: every episode has one row, and none is terminal.")
     return Manifest(
         layout=_with_bounds(steps.layout, [s for s in summaries if s.name.startswith("train")] or summaries),
         parts=tuple(
@@ -157,8 +154,5 @@ def _with_bounds(layout: Layout, training: list[Row]) -> Layout:
         low[index] = min((s.low[index] for s in training if s.low[index] is not None), default=0.0)
         high[index] = max((s.high[index] for s in training if s.high[index] is not None), default=0.0)
         name = layout.action_fields[index].name
-        require(
-            low[index] < high[index],
-            f"the action {name!r} is always {low[index]:g}: give logs.action_bounds.",
-        )
+        require(low[index] < high[index], f"the action {name!r} is always {low[index]:g}: give logs.action_bounds.")
     return replace(layout, low=tuple(low), high=tuple(high))

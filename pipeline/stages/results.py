@@ -1,6 +1,7 @@
 """The result that `run --json` prints. docs/results.md explains each key."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -40,6 +41,19 @@ def describe_training(job: Job, run_id: str) -> Result:
         "updates_per_second": progress["step"] / progress["seconds"],
         "resumed_from_step": progress.get("resumed_from_step", 0),
     }
+
+
+def caveats(dataset: Dataset, jobs: list[Job], earlier: Mapping[str, Model]) -> list[str]:
+    manifest, notes = dataset.manifest, []
+    if manifest.counts["terminal_episodes"] < manifest.counts["episodes"]:
+        names = (job.name for job in jobs if job.settings.stops_at_truncation)
+        notes = [f"{name} learned a truncated episode's return up to its last row only." for name in names]
+    for name, model in earlier.items():
+        if absent := model.absent_features(manifest.layout):
+            notes.append(
+                f"{name} was judged without these features, which the dataset lacks: {', '.join(absent[:10])}."
+            )
+    return notes
 
 
 def describe_evaluation(config: Config, dataset: Dataset, candidates: list[Result], evaluation: Result) -> Result:

@@ -47,10 +47,7 @@ def true_returns(config: Config, model: Path | None, spread: Map) -> dict[str, E
     assert config.evaluate.simulator
     rollouts = Rollouts(config.evaluate.simulator, model, config.evaluate.rollouts, config.seed + 1_000_000)
     pieces, confidence = list(spread(rollouts.rewards, rollouts.pieces)), config.promote.confidence
-    return {
-        "discounted": mean_return(pieces, config.gamma, confidence),
-        "total": mean_return(pieces, 1.0, confidence),
-    }
+    return {"discounted": mean_return(pieces, config.gamma, confidence), "total": mean_return(pieces, 1.0, confidence)}
 
 
 def train_online(

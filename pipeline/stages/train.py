@@ -31,12 +31,7 @@ def train(config: Config, dataset: Dataset, jobs: list[Job], device: torch.devic
         for job, trainee in zip(jobs, trainees, strict=True):
             names = {"version": f"{job.name}-{job.folder.name[:8]}", "algorithm": job.algorithm}
             export(
-                trainee.learner.algorithm,
-                dataset.manifest.layout,
-                example,
-                job.policy,
-                **names,
-                **provenance(config),
+                trainee.learner.algorithm, dataset.manifest.layout, example, job.policy, **names, **provenance(config)
             )
 
 
@@ -46,12 +41,7 @@ def learn(config: Config, dataset: Dataset, jobs: list[Job], device: torch.devic
     rank, workers = (dist.get_rank(), dist.get_world_size()) if in_group else (0, 1)
     layout, parts = dataset.manifest.layout, dataset.manifest.split(heldout=False)
     shard = Shard(
-        parts,
-        dataset.read,
-        rank=rank,
-        workers=workers,
-        pool_rows=pool_rows(config, dataset),
-        seed=config.seed,
+        parts, dataset.read, rank=rank, workers=workers, pool_rows=pool_rows(config, dataset), seed=config.seed
     )
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high")

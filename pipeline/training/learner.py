@@ -55,11 +55,7 @@ class Learner:
         self.capture = capture and device.type == "cuda" and not any(phase.split for phase in algorithm.phases)
         self._paces = torch.tensor([phase.pace for phase in algorithm.phases], dtype=torch.float32, device=device)
         self.learning_rates = self._paces * algorithm.settings.learning_rate
-        options = {
-            "weight_decay": algorithm.settings.weight_decay,
-            "fused": True,
-            "capturable": device.type == "cuda",
-        }
+        options = {"weight_decay": algorithm.settings.weight_decay, "fused": True, "capturable": device.type == "cuda"}
         self.optimizers = [
             torch.optim.AdamW(phase.trains.parameters(), rate, **options)
             for phase, rate in zip(algorithm.phases, self.learning_rates, strict=True)
@@ -75,10 +71,7 @@ class Learner:
         self._replays: dict[tuple[bool, ...], Callable[[], None]] = {}  # A graph holds its pool's addresses.
         if pool is not None:
             self._sampler = sampler_for(self.algorithm, pool, self.schedule.discounting)
-            require(
-                self._sampler.size > 0,
-                "a worker's share of the logs holds no finished episode to learn from.",
-            )
+            require(self._sampler.size > 0, "a worker's share of the logs holds no finished episode to learn from.")
             self._index = torch.empty(CHUNK, self.schedule.batch_size, dtype=torch.long, device=self.device)
             self._noise = self._noise_for(self._index, self._sampler)
 

@@ -35,18 +35,8 @@ class TransitionSampler:
     def __init__(self, pool: Pool, discounting: Discounting) -> None:
         steps = transitions(pool.rows, discounting)
         reward = steps.outcome[:, 0] / pool.problem.scale[0]
-        columns = (
-            steps.row,
-            steps.next_row,
-            steps.has_next_action,
-            reward.astype("f4"),
-            steps.discount.astype("f4"),
-        )
-        self.pool, self.size, self.table = (
-            pool,
-            len(pool.use),
-            [pool.put(column[pool.use]) for column in columns],
-        )
+        columns = (steps.row, steps.next_row, steps.has_next_action, reward.astype("f4"), steps.discount.astype("f4"))
+        self.pool, self.size, self.table = (pool, len(pool.use), [pool.put(column[pool.use]) for column in columns])
         self.outcome = pool.put(pool.rows.outcome / pool.problem.scale).float()
 
     def batches(self, index: Tensor, noise: Tensor) -> Iterator[Batch]:

@@ -19,14 +19,7 @@ _STEPS_PER_ROTATION = 2000  # Shorter rotations would spend their time on readin
 
 class Shard:
     def __init__(
-        self,
-        parts: Sequence[Part],
-        read: Callable[[Part], Rows],
-        *,
-        rank: int,
-        workers: int,
-        pool_rows: int,
-        seed: int,
+        self, parts: Sequence[Part], read: Callable[[Part], Rows], *, rank: int, workers: int, pool_rows: int, seed: int
     ) -> None:
         self.parts, self.read = parts, read
         self.edges = np.cumsum([0, *(part.transitions for part in parts)])
