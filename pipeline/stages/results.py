@@ -50,9 +50,7 @@ def caveats(dataset: Dataset, jobs: list[Job], earlier: Mapping[str, Model]) -> 
         notes = [f"{name} learned a truncated episode's return up to its last row only." for name in names]
     for name, model in earlier.items():
         if absent := model.absent_features(manifest.layout):
-            notes.append(
-                f"{name} was judged without these features, which the dataset lacks: {', '.join(absent[:10])}."
-            )
+            notes.append(f"{name} was judged without features that the dataset lacks: {', '.join(absent[:10])}.")
     return notes
 
 
