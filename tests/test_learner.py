@@ -79,10 +79,7 @@ def on_a_share(rank, workers=2):
 def test_two_workers_update_as_one_does_on_the_joined_batch(group):
     first, second = group(on_a_share, 2, "gloo")
     torch.testing.assert_close(first, second, rtol=0, atol=0)
-    alone = on_a_share(0, workers=1)
-    torch.testing.assert_close(first["dqn"], alone["dqn"])
-    # A softmax's shared output has a gradient of pure rounding noise, which Adam magnifies in its weights.
-    torch.testing.assert_close({k: v[1] for k, v in first.items()}, {k: v[1] for k, v in alone.items()})
+    torch.testing.assert_close(first, on_a_share(0, workers=1))
 
 
 def captured_and_eager(rank):

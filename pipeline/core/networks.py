@@ -98,11 +98,10 @@ class Actor(nn.Module):
 
     def __init__(self, problem: Problem, hidden: Sequence[int], least_std: float = 0.0) -> None:
         super().__init__()
-        self.continuous, self.least_std = problem.kind == "continuous", least_std
+        self.kind, self.continuous, self.least_std = problem.kind, problem.kind == "continuous", least_std
+        outputs = 2 * problem.action_width if self.continuous else problem.choices
         self.net: nn.Module = (
-            mlp(problem.state_width, hidden, 2 * problem.action_width)
-            if self.continuous
-            else ActionValues(problem, hidden)
+            ActionValues(problem, hidden) if self.kind == "parametric" else mlp(problem.state_width, hidden, outputs)
         )
 
     def forward(self, seen: Observation) -> Tensor:
@@ -125,4 +124,5 @@ class Actor(nn.Module):
         return pick(every, action), -(every.exp() * every.clamp(min=-100)).sum(-1)
 
     def log_probabilities(self, seen: Observation) -> Tensor:
-        return masked_log_softmax(self.net(seen).squeeze(1), seen.allowed)
+        logits = self.net(seen).squeeze(1) if self.kind == "parametric" else self.net(seen.state)
+        return masked_log_softmax(logits, seen.allowed)

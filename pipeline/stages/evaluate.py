@@ -49,11 +49,8 @@ def provenance(config: Config) -> dict[str, Any]:
     key = logs.episode or logs.id
     split_by = [key, logs.derive.get(key)] if key else [logs.state, logs.images, logs.action, logs.reward, logs.derive]
     files = [mark for file in log_files(logs) for mark in (str(file), f"{file.name} {file.stat().st_size}")]
-    return {
-        "holdout": config.holdout,
-        "split_by": split_by,
-        "log_files": [sha256(os.fsencode(mark)).hexdigest()[:16] for mark in files],
-    }
+    hashed = [sha256(os.fsencode(mark)).hexdigest()[:16] for mark in files]
+    return {"holdout": config.holdout, "split_by": split_by, "log_files": hashed}
 
 
 def unseen_share(config: Config, models: Mapping[str, Model]) -> tuple[float, list[str]]:
