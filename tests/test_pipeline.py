@@ -25,7 +25,7 @@ DEMO = Path(simulator.__file__).with_name("notifications.yaml")
 SMALL = "hidden: [64], learning_rate: 0.003"
 
 
-def notifications(folder, *overrides, users=3000, seed=0):
+def notifications(folder, *overrides, users=8000, seed=0):
     logs = folder / f"logs-{users}-{seed}.parquet"
     if not logs.exists():
         simulator.simulate(users, seed).to_parquet(logs)
