@@ -102,9 +102,9 @@ def embedded_ray(workers: int, logs: Path) -> Iterator[None]:
         )
         ray_constants.ENABLE_RAY_CLUSTER, was = False, ray_constants.ENABLE_RAY_CLUSTER  # Read at import.
         try:
-            with no_survivors("RAY"), settings, warnings.catch_warnings(action="ignore"):
+            with no_survivors() as mark, settings, warnings.catch_warnings(action="ignore"):
                 try:
-                    with environment(HOME=scratch), own_signals():
+                    with environment(HOME=scratch, **mark), own_signals():
                         ray.init(
                             address="local",
                             num_cpus=max(workers, int(ray._private.utils.get_num_cpus())),

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -21,15 +22,14 @@ def environment(**variables: str) -> Iterator[None]:
 
 
 @contextmanager
-def no_survivors(label: str) -> Iterator[None]:
-    """On leaving, end every process that was started inside.
+def no_survivors() -> Iterator[dict[str, str]]:
+    """Yields variables to start processes with. On leaving, ends every process that has inherited them.
 
-    They are known by an inherited variable, since the process tree loses those whose parent has gone.
+    The process tree would not do, since it loses those whose parent has gone.
     """
-    variable, mark = f"POLICYLOOP_{label}_OWNER", str(os.getpid())
+    variable, mark = "POLICYLOOP_OWNER", uuid.uuid4().hex
     try:
-        with environment(**{variable: mark}):
-            yield
+        yield {variable: mark, "SPT_NOENV": "1"}  # Without this, renaming a Ray worker hides its variables.
     finally:
         with own_signals(signal.SIG_IGN):
             while survivors := [process for process in psutil.process_iter() if _has(process, variable, mark)]:

@@ -163,6 +163,25 @@ def test_the_ui_serves_the_report_on_loopback(demo):
         server.wait()
 
 
+def test_online_training_on_an_embedded_ray(tmp_path):
+    """Spark starts and stops while Ray runs, and must not take it down."""
+    assert policyloop("collect", "CartPole-v1", tmp_path / "logs", "--episodes", 20).returncode == 0
+    env, survivors = marked()
+    settings = (
+        f"logs.path={tmp_path}/logs",
+        f"output={tmp_path}",
+        "train.workers=1",
+        "train.steps=20",
+        "train.online.rounds=2",
+    )
+    done = policyloop(
+        "train", Path(__file__).parents[1] / "conf" / "cartpole_online.yaml", *settings, "--json", env=env
+    )
+    assert done.returncode == 0, done.stderr
+    (policy,) = json.loads(done.stdout)["policies"]
+    assert (policy["steps"], policy["resumed_from_step"], survivors()) == (20, 0, [])
+
+
 @pytest.fixture
 def config(tmp_path):
     simulator.simulate(100, seed=0).to_parquet(tmp_path / "logs.parquet")

@@ -79,7 +79,7 @@ def _embedded(log: Path) -> Iterator[SparkSession]:
     )
     log.parent.mkdir(parents=True, exist_ok=True)
     loopback = environment(SPARK_LOCAL_IP="127.0.0.1", SPARK_LOCAL_HOSTNAME="localhost", PYSPARK_PYTHON=sys.executable)
-    with tempfile.TemporaryDirectory() as scratch, no_survivors("SPARK"), loopback, log.open("ab") as output:
+    with tempfile.TemporaryDirectory() as scratch, no_survivors() as mark, loopback, log.open("ab") as output:
         # Hadoop looks this machine's name up, which would ask a name server if /etc/hosts lacks it.
         hosts = Path(scratch, "hosts")
         hosts.write_text(f"127.0.0.1 localhost {os.uname().nodename}\n")
@@ -93,7 +93,8 @@ def _embedded(log: Path) -> Iterator[SparkSession]:
         for feature in ("ui.enabled", "ui.showConsoleProgress", "python.sql.dataFrameDebugging.enabled"):
             conf.set(f"spark.{feature}", "false")
         try:
-            gateway = launch_gateway(conf, popen_kwargs={"stdout": output, "stderr": output})
+            with environment(**mark):
+                gateway = launch_gateway(conf, popen_kwargs={"stdout": output, "stderr": output})
         except PySparkRuntimeError:
             raise InputError(f"Spark's Java process did not start; it needs Java 17 or 21. See {log}.") from None
         spark = None
