@@ -34,9 +34,9 @@ class TD3BC(Algorithm):
 
     def actor_loss(self, batch: Batch) -> Tensor:
         action = self.td3.actor(batch.now.state)
-        return cloning_actor_loss(
-            self.td3.critics.first.at(batch.now, action), action, batch.action, self.settings.alpha
-        )
+        # A value grows with the horizon while one action's effect on it does not, so the weight grows too.
+        weight = self.settings.alpha / self.problem.step_scale
+        return cloning_actor_loss(self.td3.critics.first.at(batch.now, action), action, batch.action, weight)
 
     def policy(self, seen: Observation) -> Tensor:
         return exactly(self.td3.actor(seen.state))
