@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 _AVAILABLE = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
-_WORTHWHILE = 3_000_000  # Multiplications. Below this, oneDNN's set-up costs more than it saves.
+_WORTHWHILE = 8_000_000  # Multiplications. Below this, oneDNN's set-up costs more than it saves.
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -36,6 +36,7 @@ class _OneDnnLinear(torch.autograd.Function):
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if self.training and _AVAILABLE and input.is_cpu and input.numel() * self.out_features >= _WORTHWHILE:
-            result: Tensor = _OneDnnLinear.apply(input, self.weight, self.bias)
+            product = _OneDnnLinear.apply if torch.is_grad_enabled() else _product
+            result: Tensor = product(input, self.weight, self.bias)
             return result
         return super().forward(input)

@@ -11,7 +11,7 @@ from torch import Tensor
 from pipeline.algorithms.base import Algorithm, Frames
 from pipeline.core.trajectory import StepType, Trajectory, map_leaves
 from pipeline.core.transitions import Discounting, is_last, transitions
-from pipeline.schema import Array, Batch, Ending
+from pipeline.schema import Array, Batch, Ending, Observation
 from pipeline.training.pool import Pool
 
 
@@ -43,9 +43,10 @@ class TransitionSampler:
         # Gathering many batches at once saves kernel launches, unless they are large.
         together = max(1, min(len(index), (64 << 20) // (index.shape[1] * self.pool.observation_bytes)))
         for rows, noises in zip(index.split(together), noise.split(together), strict=True):
-            joined, size = self._gather(rows.flatten(), noises.flatten(0, 1)), index.shape[1]
-            for start in range(0, rows.numel(), size):
-                yield map_leaves(partial(torch.narrow, dim=0, start=start, length=size), joined)
+            now, following, *rest = self._gather(rows.flatten(), noises.flatten(0, 1))
+            pieces = (column.unflatten(0, rows.shape).unbind() for column in (*now, *following, *rest))
+            for piece in zip(*pieces, strict=True):
+                yield Batch(Observation(*piece[:4]), Observation(*piece[4:8]), *piece[8:])
 
     def _gather(self, index: Tensor, noise: Tensor) -> Batch:
         pool = self.pool
