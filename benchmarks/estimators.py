@@ -1,6 +1,6 @@
 """The estimators beside their peers', and their speed.
 
-python -m benchmarks.estimators obp|fqe|speed
+python -m benchmarks.estimators obp|speed
 """
 
 import sys
@@ -10,9 +10,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from benchmarks import calibration, problems
+from benchmarks import problems
 from benchmarks.peers import run_peer
-from benchmarks.training import for_d3rlpy
 from pipeline.evaluation.assess import assess
 from pipeline.evaluation.bootstrap import Resamples
 from pipeline.evaluation.estimators import Estimators
@@ -46,25 +45,6 @@ def obp():
         print(f"{name}: {ours[name][0]:.12f} here, {theirs:.12f} in obp, {abs(ours[name][0] / theirs - 1):.0e} apart")
 
 
-def fqe(draws=3):
-    """On the greedy policy, since d3rlpy evaluates deterministic ones only."""
-    for case in ("masked", "cut_off", "sepsis"):
-        problem, policies, truth = calibration.setup(case)
-        errors = []
-        for seed in range(100, 100 + draws):
-            (ours,) = (record for record in calibration.draw(case, seed) if record["policy"] == "greedy")
-            table = {"features": problem.features.astype(np.float32), "choices": policies["greedy"].argmax(1)}
-            rows = for_d3rlpy(problem.draw(calibration.CASES[case][1], seed))
-            theirs = run_peer("d3rlpy", "fqe", rows | table, gamma=problem.gamma, steps=10_000, seed=seed)
-            errors.append((ours["headline"], theirs - truth["greedy"], ours["trajectory_snips"]))
-        print(
-            case,
-            "RMSE of the headline, d3rlpy's FQE and WIS:",
-            np.sqrt(np.mean(np.square(errors), 0)).round(4),
-            flush=True,
-        )
-
-
 def speed(rows=1_000_000):
     random = np.random.default_rng(0)
     for length in (1, 10, 200, 20_000):
@@ -91,4 +71,4 @@ def speed(rows=1_000_000):
 
 
 if __name__ == "__main__":
-    {"obp": obp, "fqe": fqe, "speed": speed}[sys.argv[1]]()
+    {"obp": obp, "speed": speed}[sys.argv[1]]()

@@ -1,6 +1,6 @@
 """Does each learner learn? By true return, over three seeds.
 
-python -m benchmarks.learners known|transforms|cartpole|pendulum|pendulum_peer|pixels [FOLDER]
+python -m benchmarks.learners known|transforms|cartpole|pendulum|pixels [FOLDER]
 """
 
 import sys
@@ -11,14 +11,12 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from benchmarks import problems
-from benchmarks.peers import run_peer
-from benchmarks.training import for_d3rlpy, learned_value, learner_for, true_value
+from benchmarks.training import learned_value, learner_for, true_value
 from pipeline import driver
 from pipeline.algorithms import ALGORITHMS
 from pipeline.config import load_config
 from pipeline.data.spark import spark_session
 from pipeline.rollouts import Rollouts
-from pipeline.stages.preprocess import dataset_folder, stored_dataset
 from pipeline.stages.simulate import mean_return
 
 SEEDS, ROOT = range(3), Path(__file__).parents[1]
@@ -134,16 +132,6 @@ def pendulum(folder):
         show(name, [played(PENDULUM, models[seed][name], seed) for seed in SEEDS])
 
 
-def pendulum_peer(folder):
-    """The same logs and steps, with one seed."""
-    config = load_config({"name": "bench", "output": folder / "run", "logs": mixed_pendulum_logs(folder)})
-    driver.run(config, "preprocess")
-    arrays = for_d3rlpy(stored_dataset(dataset_folder(config)).sample(heldout=False, max_rows=10**9))
-    for name in ("BC", "IQL", "CRR", "TD3PlusBC", "SAC", "TD3", "CQL"):
-        options = {"steps": PENDULUM_STEPS, "seed": 0, "simulator": PENDULUM, "episodes": ROLLOUTS}
-        show(f"d3rlpy {name}", [run_peer("d3rlpy", "learn", arrays, config=f"{name}Config", **options)])
-
-
 def pixels(folder):
     logs, logged = collected(REACH, folder / "logs", None, 1000)
     show("uniform logs", [logged])
@@ -164,6 +152,6 @@ def pixels(folder):
 
 if __name__ == "__main__":
     task = globals()[sys.argv[1]]
-    place = Path(sys.argv[2] if sys.argv[2:] else ROOT / "runs" / sys.argv[1].removesuffix("_peer")).absolute()
+    place = Path(sys.argv[2] if sys.argv[2:] else ROOT / "runs" / sys.argv[1]).absolute()
     with nullcontext() if task in (known, transforms) else spark_session(place / "spark.log"):
         task(place)

@@ -7,10 +7,10 @@ import torch
 
 from benchmarks.problems import Steering
 from pipeline.config import Candidate
-from pipeline.core.transitions import Discounting, is_last
+from pipeline.core.transitions import Discounting
 from pipeline.export.graph import ServedPolicy
 from pipeline.export.model import in_scaled_units
-from pipeline.schema import Ending, Picture
+from pipeline.schema import Picture
 from pipeline.training.learner import Learner, Schedule, build
 from pipeline.training.pool import Pool, describe
 
@@ -54,12 +54,3 @@ def with_pictures(rows, layout, size=19):
     return replace(rows, picture=picture.astype(np.uint8)), replace(
         layout, pictures=(Picture(("picture",), 1, size, size),), frames=2
     )
-
-
-def for_d3rlpy(rows):
-    """It has no end markers: an episode's last action carries the flag."""
-    ending = rows.ending[rows.ending > 0][rows.episode][rows.acted]
-    rows, last = rows[rows.acted], is_last(rows.episode[rows.acted])
-    action = rows.action.astype(np.float32) if rows.action.ndim > 1 else rows.action
-    ends = {"terminal": last & (ending == Ending.TERMINAL), "timeout": last & (ending != Ending.TERMINAL)}
-    return {"state": rows.state, "action": action, "reward": rows.outcome[:, 0].astype(np.float32), **ends}

@@ -4,14 +4,12 @@ import sys
 import time
 
 import d3rlpy
-import gymnasium
 import numpy as np
 import structlog
 import torch
 
 structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR))
 ARRAYS = dict(np.load("arrays.npz"))
-QUIET = {"logger_adapter": d3rlpy.logging.NoopAdapterFactory(), "show_progress": False}
 
 
 def dataset():
@@ -33,33 +31,6 @@ def rate(config, batch_size, device, compiled, seconds):
             torch.cuda.synchronize()
         rates.append(count / (time.perf_counter() - start))
     return float(np.median(rates[1:]))
-
-
-def learn(config, steps, seed, simulator, episodes):
-    """The mean return after training at d3rlpy's defaults, with its scalers and batches of 256."""
-    d3rlpy.seed(seed)
-    scalers = {
-        "observation_scaler": d3rlpy.preprocessing.StandardObservationScaler(),
-        "action_scaler": d3rlpy.preprocessing.MinMaxActionScaler(),
-    }
-    model = getattr(d3rlpy.algos, config)(batch_size=256, **scalers).create()
-    model.fit(dataset(), steps, steps, **QUIET)
-    env = gymnasium.make(simulator)
-    env.reset(seed=seed)
-    return float(d3rlpy.metrics.evaluate_qlearning_with_environment(model, env, episodes))
-
-
-def fqe(gamma, steps, seed):
-    """The start value of the deterministic policy that takes `choices` in the states `features`."""
-    d3rlpy.seed(seed)
-    data, features, choices = dataset(), torch.tensor(ARRAYS["features"]), torch.tensor(ARRAYS["choices"])
-    policy = d3rlpy.algos.DQNConfig().create()
-    policy.build_with_dataset(data)
-    policy.impl.inner_predict_best_action = lambda state: choices[torch.cdist(state, features).argmin(1)]
-    model = d3rlpy.ope.DiscreteFQE(policy, d3rlpy.ope.FQEConfig(gamma=gamma))
-    model.fit(data, steps, steps, **QUIET)
-    starts = np.stack([episode.observations[0] for episode in data.episodes])
-    return float(model.predict_value(starts, policy.predict(starts)).mean())
 
 
 print(json.dumps(globals()[sys.argv[1]](**json.loads(sys.argv[2]))))
