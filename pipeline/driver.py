@@ -45,7 +45,7 @@ def run(config: Config, until: Stage = "promote") -> Result:
             return repeated
         with (
             night.tracker.run(night.folder) as tracked,
-            Cluster(config.train.workers, config.output / "logs" / "ray") as cluster,
+            Cluster(config.train.workers, config.output / "diagnostics" / "ray") as cluster,
         ):
             return night.go(tracked, cluster, until)
 

@@ -34,7 +34,7 @@ def stored_dataset(folder: Path) -> Dataset | None:
 def preprocess(config: Config, folder: Path) -> Dataset:
     remove(folder)
     with atomically(folder) as draft:
-        with spark_session(config.output / "logs" / "spark.log") as spark:
+        with spark_session(config.output / "diagnostics" / "spark.log") as spark:
             manifest = _write(spark, config, draft, config.output / "rejected" / folder.name)
         write_json(draft / MANIFEST, asdict(with_features(Dataset(draft, manifest), config.features)))
     return Dataset.open(folder)

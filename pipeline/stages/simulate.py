@@ -58,7 +58,7 @@ def train_online(
     assert online
     keep = online.keep or (1 if "episodes" in job.implementation.batches else online.rounds)
     edges = [job.schedule.steps * turn // online.rounds for turn in range(online.rounds)]
-    with spark_session(config.output / "logs" / "spark.log"):  # Each round's preprocessing borrows it.
+    with spark_session(config.output / "diagnostics" / "spark.log"):  # Each round's preprocessing borrows it.
         for turn in range(1, online.rounds):
             folder = job.folder / "rounds" / str(turn)
             so_far = replace(job, start=edges[turn - 1], stop=edges[turn], policy=folder / "policy")
