@@ -39,7 +39,8 @@ def spark_session(log: Path) -> Iterator[SparkSession]:
     """Spark's complaints about the logs leave the block as `InputError`."""
     for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
         logging.getLogger(name).disabled = True  # They print each error again, with its stack.
-    logging.getLogger().addFilter(_not_about_an_interrupt)
+    logging.getLogger().addFilter(_not_from_py4j)
+    logging.getLogger("py4j").setLevel(logging.CRITICAL)
     with _embedded(log) if SparkSession.getActiveSession() is None else _borrowed() as spark:
         try:
             yield spark
@@ -49,8 +50,9 @@ def spark_session(log: Path) -> Iterator[SparkSession]:
             raise InputError(f"cannot read the logs: {summary(error)}") from None
 
 
-def _not_about_an_interrupt(record: logging.LogRecord) -> bool:
-    return record.msg != "KeyboardInterrupt while sending command."  # Py4J logs this with a traceback.
+def _not_from_py4j(record: logging.LogRecord) -> bool:
+    """It logs a traceback, on its own logger or the root one, for each call that Ctrl-C cuts short."""
+    return "py4j" not in Path(record.pathname).parts
 
 
 def summary(error: Exception) -> str:
