@@ -30,8 +30,8 @@ def with_propensity(sample, values):
 
 def test_intervals_hold_the_truth_and_are_not_idle():
     cases = ("bandit", "parametric", "masked", "cut_off", "continuous", "not_markov")
-    # A draw's four intervals tend to miss together, so each draw has its own seed.
-    records = [record for seed, case in enumerate(cases * 2) for record in calibration.draw(case, seed)]
+    # A draw's four intervals tend to miss together, so each has its own seed, from those of the benchmark.
+    records = [record for seed, case in enumerate(cases * 2, 100) for record in calibration.draw(case, seed)]
     assert np.mean([record["covered"] for record in records]) >= 0.85
     assert np.mean([record["gain_covered"] for record in records]) >= 0.85
     for record in records:
