@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from benchmarks.problems import Steering
-from pipeline.config import Candidate
+from pipeline.config.learning import Candidate
 from pipeline.core.transitions import Discounting
 from pipeline.export.graph import ServedPolicy
 from pipeline.export.model import in_scaled_units

@@ -1,5 +1,6 @@
 """What a dataset and a batch hold."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
@@ -69,7 +70,9 @@ class Layout:
     state_features: tuple[Feature, ...] = ()
     actions: tuple[str, ...] = ()  # Discrete: their names.
     action_fields: tuple[Field, ...] = ()  # Parametric: a candidate's features. Continuous: the dimensions.
-    action_features: tuple[Feature, ...] = ()  # Parametric.
+    action_features: tuple[Feature, ...] = ()  # Parametric, or with `items`.
+    # Discrete, with `logs.items`: each action's raw `action_fields`, None where missing.
+    items: tuple[tuple[float | None, ...], ...] = ()
     choices: int = 0  # The number of discrete actions, or the most candidates in a row.
     low: tuple[float, ...] = ()  # Continuous: the bounds of each dimension.
     high: tuple[float, ...] = ()
@@ -209,6 +212,9 @@ class Problem:
     pixels: tuple[int, int, int] = (0, 0, 0)  # An observation's channels, height and width.
     frames: int = 1
     vector_width: int = 0  # The state's first columns. The rest are a thumbnail of the pixels.
+    items: tuple[tuple[float, ...], ...] = ()  # Discrete actions' normalised features, if they have any.
+    extremes: tuple[float, float] = (-math.inf, math.inf)  # Of the logged returns, in units of `scale`.
+    transitions: int = 0  # In the whole training split.
 
     @property
     def step_scale(self) -> float:

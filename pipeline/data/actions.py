@@ -8,7 +8,7 @@ from pyspark.sql import Column
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from pipeline.config import Logs
+from pipeline.config.logs import Logs
 from pipeline.data.fields import MAX_LEVELS, has_infinity, leaves, levels, stored, survey
 from pipeline.data.values import NAN, Path, Table, Value, padded, position, strings
 from pipeline.errors import InputError, require, suggestion

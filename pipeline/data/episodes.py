@@ -11,7 +11,7 @@ from typing import NamedTuple
 from pyspark.sql import DataFrame, Observation, Window
 from pyspark.sql import functions as F
 
-from pipeline.config import Logs
+from pipeline.config.logs import Logs
 from pipeline.data.steps import Steps
 from pipeline.data.values import first_reason
 from pipeline.schema import Ending

@@ -11,7 +11,7 @@ from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, DataFrameReader, SparkSession
 from pyspark.sql import functions as F
 
-from pipeline.config import Logs
+from pipeline.config.logs import Logs
 from pipeline.data.csv_logs import headers, typed
 from pipeline.data.spark import summary
 from pipeline.data.values import column

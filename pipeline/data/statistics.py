@@ -6,7 +6,7 @@ from typing import cast
 
 import numpy as np
 
-from pipeline.config import Features
+from pipeline.config.logs import Features
 from pipeline.core.feature_fit import MIN_VALUES, fit_feature
 from pipeline.data.fields import declared_type
 from pipeline.data.reader import Dataset

@@ -8,7 +8,8 @@ from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from pipeline.config import Config, Logs
+from pipeline.config import Config
+from pipeline.config.logs import Logs
 from pipeline.data.actions import Actions, encode_actions
 from pipeline.data.fields import declared_type, has_infinity, natural, stored, survey
 from pipeline.data.pictures import decoded, survey_pictures

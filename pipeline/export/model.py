@@ -1,18 +1,17 @@
 """A stored model, applied to a dataset that may have other columns than the one it was trained on."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import torch
 from pydantic import TypeAdapter
 
 from pipeline.core.features import ActionScaler
 from pipeline.core.pixels import frame_stacks
 from pipeline.errors import InputError, require
-from pipeline.export.serving import DESCRIPTION, Decider, RequestError, policy_folder, text
-from pipeline.schema import UNSEEN, Array, Field, Layout, Rows
+from pipeline.export.serving import DESCRIPTION, Decider, RequestError, policy_folder
+from pipeline.export.translation import translate
+from pipeline.schema import Array, Layout, Rows
 from pipeline.storage import read_json
 from pipeline.training.pool import rows_at_once
 
@@ -51,11 +50,11 @@ class Model:
 
     def _policy(self, decider: Decider, raw: dict[str, Array], layout: Layout) -> Array:
         own, offered = self.layout, raw["allowed"]
-        raw["state"] = _translate(raw["state"], layout.state, own.state)
+        raw["state"] = translate(raw["state"], layout.state, own.state)
         if own.kind == "continuous":
             return in_scaled_units(decider.run(**raw)[0], layout)
         if own.kind == "parametric":
-            raw["candidates"] = _translate(raw["candidates"], layout.action_fields, own.action_fields)
+            raw["candidates"] = translate(raw["candidates"], layout.action_fields, own.action_fields)
             return decider.run(**raw)[0]
         # It never chooses an action that is new to it. One that it knows and the logs lack is still served,
         # unless the rows list what is allowed, so its probability goes in one more column.
@@ -85,27 +84,3 @@ def in_scaled_units(gaussian: Array, layout: Layout) -> Array:
     scaled = scaler.unclipped(raw)
     scaled[:, 1] = raw[:, 1] * scaler.slope
     return scaled.numpy()
-
-
-def _translate(values: Array, stored: Sequence[Field], wanted: Sequence[Field]) -> Array:
-    """[..., len(wanted)] from [..., len(stored)], matching fields by path and texts by spelling."""
-    position = {field.path: index for index, field in enumerate(stored)}
-    result = np.full((*values.shape[:-1], len(wanted)), np.nan, np.float32)
-    for index, field in enumerate(wanted):
-        if field.path not in position:
-            continue
-        column, levels = values[..., position[field.path]], stored[position[field.path]].levels
-        if levels != field.levels:
-            present = ~np.isnan(column)
-            distinct, inverse = np.unique(column[present], return_inverse=True)
-            texts = [text(x) if levels is None else levels[int(x)] if x != UNSEEN else None for x in distinct]
-            column = column.copy()
-            column[present] = np.array(_encode(texts, field), np.float32)[inverse]
-        result[..., index] = column
-    return result
-
-
-def _encode(texts: list[str | None], field: Field) -> Array:
-    if field.levels is None:
-        return np.asarray(pd.to_numeric(texts, errors="coerce"))
-    return np.asarray(pd.Index(field.levels).get_indexer(texts))

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.config import Config, Policy, seconds
+from pipeline.config import Config
+from pipeline.config.learning import Policy
+from pipeline.config.section import seconds
 from pipeline.data.logs import log_files
 from pipeline.data.reader import Dataset
 from pipeline.errors import InputError, require, suggestion

@@ -9,10 +9,13 @@ import numpy as np
 
 from pipeline.algorithms import ALGORITHMS
 from pipeline.algorithms.base import Algorithm, Settings
-from pipeline.config import NEEDS_PROPENSITIES, Candidate, Config, seconds
+from pipeline.config import Config
+from pipeline.config.learning import NEEDS_PROPENSITIES, Candidate
+from pipeline.config.section import seconds
 from pipeline.core.transitions import Discounting, transitions
 from pipeline.data.reader import Dataset
 from pipeline.errors import require
+from pipeline.export.model import Model
 from pipeline.schema import ActionKind, Problem, Rows
 from pipeline.storage import key_of
 from pipeline.training.learner import Schedule
@@ -74,7 +77,7 @@ def pool_rows(config: Config, dataset: Dataset) -> int:
     return max(1, int(config.train.pool_mb * 2**20 / bytes_per_row(dataset.manifest.layout)))
 
 
-def plan(config: Config, dataset: Dataset) -> list[Job]:
+def plan(config: Config, dataset: Dataset, champion: Model | None = None) -> list[Job]:
     layout, train, judged = dataset.manifest.layout, config.train, discounting(config, dataset)
     candidates = default_candidates(layout.kind) if train.candidates is None else train.candidates
     if not candidates:

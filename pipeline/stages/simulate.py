@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from pipeline.config import Config, Logs
+from pipeline.config import Config
+from pipeline.config.logs import Logs
 from pipeline.data.reader import Dataset
 from pipeline.data.spark import spark_session
 from pipeline.evaluation.bootstrap import Estimate

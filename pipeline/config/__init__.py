@@ -1,0 +1,136 @@
+"""What the user says. docs/config.md explains each setting."""
+
+import datetime
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import (
+    Field,
+    PositiveFloat,
+    ValidationError,
+    model_validator,
+)
+
+from pipeline.config.learning import NEEDS_PROPENSITIES, Evaluate, Train
+from pipeline.config.logs import Features, Logs
+from pipeline.config.operations import Promote, Tracking
+from pipeline.config.section import Duration, Name, Section
+from pipeline.config.yaml_text import parse_yaml
+from pipeline.errors import InputError, require, suggestion
+
+RESERVED_NAMES = ("logged", "champion")
+
+
+class Config(Section):
+    name: Name
+    output: Path
+    gamma: float = Field(0.99, ge=0, le=1)
+    time_unit: PositiveFloat | Duration | None = Field(None, union_mode="left_to_right")
+    seed: int = Field(0, ge=0)
+    date: datetime.date | None = None  # The last day, in UTC, that a nightly run looks at.
+    logs: Logs
+    features: Features = Features()
+    train: Train = Train()
+    evaluate: Evaluate = Evaluate()
+    promote: Promote = Promote()
+    tracking: Tracking = Tracking()
+
+    @property
+    def holdout(self) -> float:
+        """With nothing to train, every episode is scored."""
+        return 1.0 if self.train.candidates == [] else self.evaluate.holdout
+
+    @property
+    def policy_columns(self) -> list[str]:
+        return [policy.column for policy in self.evaluate.policies if policy.column]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        require(re.fullmatch(r"\w[\w .-]*", self.name) is not None, "name may hold letters, digits, spaces, _ . and -")
+        names = [policy.name for policy in (*(self.train.candidates or ()), *self.evaluate.policies)]
+        for name in names:
+            require(names.count(name) == 1, f"two candidates or policies are named {name!r}")
+            require(name not in RESERVED_NAMES, f"the name {name!r} is reserved: call that policy something else")
+        for metric in self.promote.guardrails:
+            known = ["reward", *self.logs.metrics]
+            require(metric in known, f"guardrail {metric!r} is not in logs.metrics. {suggestion(metric, known)}")
+        for candidate in self.train.candidates or ():
+            form, who = (
+                candidate.implementation(self.logs.possible_kinds),
+                f"candidate {candidate.name!r}: {candidate.algorithm}",
+            )
+            require(bool(self.logs.images) or not form.needs_pictures, f"{who} needs logs.images")
+            require(
+                bool(self.logs.propensity) or not candidate.settings.needs_propensities, f"{who} {NEEDS_PROPENSITIES}"
+            )
+        require(
+            not (self.train.online and (self.logs.metrics or self.logs.allowed)),
+            "train.online cannot be used with logs.metrics or logs.allowed, which a simulator lacks",
+        )
+        require(
+            bool(self.logs.episode) or self.evaluate.horizon is None,
+            "evaluate.horizon needs logs.episode: without it, every row is a whole episode",
+        )
+        return self
+
+
+def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """Relative paths start at the config file, or at the working folder if `source` is a mapping."""
+    if isinstance(source, Mapping):
+        given, base = dict(source), Path.cwd()
+    else:
+        require(Path(source).is_file(), f"there is no config file at {source}")
+        given, base = parse_yaml(Path(source).read_bytes(), str(source)), Path(source).absolute().parent
+        require(isinstance(given, dict), f"{source} must hold settings such as 'name:' and 'logs:'")
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        require(bool(equals), f"the override {override!r} must look like train.steps=500")
+        given = _with(given, key.split("."), parse_yaml(text, override))
+    try:
+        config = Config.model_validate({**given, "output": given.get("output") or f"runs/{given.get('name')}"})
+    except ValidationError as error:
+        raise InputError(f"bad config: {'; '.join(dict.fromkeys(_problems(error)))}") from None
+    config.output = _local(given.get("output") or config.output, base, "output")
+    require(not set("#?") & set(str(config.output)), f"Petastorm cannot use a path with # or ?: {config.output}")
+    config.logs.path = [str(_local(path, base, "logs.path")) for path in config.logs.path]
+    for policy in config.evaluate.policies:
+        if policy.model and ":/" not in policy.model:
+            policy.model = str(_local(policy.model, base, "model"))
+    if (uri := config.tracking.uri) and uri.startswith("sqlite:///"):
+        config.tracking.uri = f"sqlite:///{base / uri.removeprefix('sqlite:///')}"
+    return config
+
+
+def _local(path: str | Path, base: Path, key: str) -> Path:
+    text = str(path).removeprefix("file://")
+    require("://" not in text, f"{key}: {text.partition('://')[0]}:// is not supported. Give a local or mounted path.")
+    return Path(os.path.normpath(base / Path(text).expanduser()))
+
+
+def _with(node: Any, path: list[str], value: object) -> Any:
+    """A copy of `node` with `value` at `path`. A number picks an item of a list."""
+    if not path:
+        return value
+    key, rest = path[0], path[1:]
+    if isinstance(node, list):
+        require(key.isdigit() and int(key) < len(node), f"cannot override item {key!r} of a list of {len(node)}")
+        return [_with(item, rest, value) if i == int(key) else item for i, item in enumerate(node)]
+    section = node if isinstance(node, dict) else {}
+    return {**section, key: _with(section.get(key), rest, value)}
+
+
+def _problems(error: ValidationError) -> Iterator[str]:
+    for problem in error.errors():
+        # A union's members appear in the location too, as their types.
+        where = ".".join(
+            str(part) for part in problem["loc"] if not re.search(r"\[|^constrained-|^(str|bool)$", str(part))
+        )
+        what = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "missing":
+            what = "is required"
+        elif problem["type"] != "value_error":
+            what += f", not {problem['input']!r:.60}"
+        yield f"{where}: {what}" if where else what

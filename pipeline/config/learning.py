@@ -1,0 +1,116 @@
+"""What to train, and how to judge it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Literal, Self
+
+from pydantic import (
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+    model_validator,
+)
+
+from pipeline.algorithms import ALGORITHMS
+from pipeline.algorithms.base import Algorithm, Settings
+from pipeline.config.section import Duration, Name, Section, Share, refuse_unknown
+from pipeline.errors import InputError, imported, require, suggestion
+from pipeline.schema import ActionKind
+
+NEEDS_PROPENSITIES = (
+    "corrects for the logging policy, so it needs true logs.propensity (or correction: none, which is biased)"
+)
+
+
+class Candidate(Section):
+    """Keys other than these are the algorithm's settings."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: Name
+    algorithm: str
+    steps: PositiveInt | None = None
+    batch_size: PositiveInt | None = None
+    gamma: float | None = Field(None, ge=0, le=1)
+
+    @property
+    def forms(self) -> tuple[type[Algorithm], ...]:
+        if ":" in self.algorithm:
+            own = imported(self.algorithm)
+            require(
+                isinstance(own, type) and issubclass(own, Algorithm), f"{self.algorithm} is not a subclass of Algorithm"
+            )
+            return (own,)
+        require(
+            self.algorithm in ALGORITHMS,
+            f"unknown algorithm {self.algorithm!r}. {suggestion(self.algorithm, ALGORITHMS)}",
+        )
+        return ALGORITHMS[self.algorithm]
+
+    @property
+    def settings(self) -> Settings:
+        declared, given = self.forms[0].Settings, self.model_extra or {}
+        refuse_unknown(given, [*Candidate.model_fields, *(f.name for f in dataclasses.fields(declared))])
+        return TypeAdapter(declared).validate_python(given)
+
+    def implementation(self, kinds: Sequence[ActionKind]) -> type[Algorithm]:
+        """Its form for one of these kinds of action."""
+        for form in self.forms:
+            if set(form.kinds) & set(kinds):
+                return form
+        fitting = [name for name, forms in ALGORITHMS.items() if any(kinds[0] in form.kinds for form in forms)]
+        raise InputError(
+            f"candidate {self.name!r}: {self.algorithm} cannot learn "
+            f"{' or '.join(kinds)} actions. Use {', '.join(fitting)}."
+        )
+
+    @model_validator(mode="after")
+    def _valid_settings(self) -> Self:
+        _ = self.settings
+        return self
+
+
+class Online(Section):
+    simulator: str
+    rounds: int = Field(20, ge=2)
+    episodes: PositiveInt = 20
+    keep: PositiveInt | None = None
+
+
+class Train(Section):
+    workers: int = Field(1, ge=0)
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    steps: PositiveInt | Literal["auto"] = "auto"
+    batch_size: PositiveInt | Literal["auto"] = "auto"
+    pool_mb: PositiveFloat = 2048
+    checkpoint_seconds: float = Field(60, ge=0)
+    heldout_curves: bool = True
+    candidates: list[Candidate] | None = None
+    online: Online | None = None
+
+
+class Policy(Section):
+    name: Name
+    uniform: bool = False
+    constant: str | bool | list[float] | dict[str, float] | None = None
+    bandwidth: PositiveFloat = 0.1
+    model: str | None = None
+    column: str | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        given = self.uniform + sum(source is not None for source in (self.constant, self.model, self.column))
+        require(given == 1, "give exactly one of uniform, constant, model and column")
+        return self
+
+
+class Evaluate(Section):
+    holdout: Share = 0.2
+    max_rows: PositiveInt = 1_000_000
+    horizon: PositiveInt | Duration | None = Field(None, union_mode="left_to_right")
+    segment: str | None = None
+    policies: list[Policy] = []
+    simulator: str | None = None
+    rollouts: PositiveInt = 50

@@ -1,0 +1,32 @@
+"""YAML as people write it."""
+
+import re
+from typing import Any
+
+import yaml
+
+from pipeline.errors import InputError
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, and keeps words such as `no` and ids such as `007` as text."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen: list[object] = []
+        for key, _ in node.value:
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+            seen.append(key.value)
+        return super().construct_mapping(node, deep)
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        if isinstance(value, str) and re.fullmatch(r"(?i)yes|no|on|off|0\d+|\d+[:-][\d:-]+", value):
+            return "tag:yaml.org,2002:str"
+        return str(super().resolve(kind, value, implicit))
+
+
+def parse_yaml(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise InputError(f"{origin} is not valid YAML: {' '.join(str(error).split())}") from None
