@@ -23,6 +23,7 @@ app = typer.Typer(
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The YAML file that describes the run.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=500.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+Date = Annotated[str | None, typer.Option(help="The last day of logs to use, in UTC: 2025-01-31, today or yesterday.")]
 Registry = Annotated[Path | None, typer.Option("--config", help="Look a model URI up where this config tracks.")]
 _BATCH = 4096
 
@@ -52,11 +53,11 @@ def _show(produce: Callable[[], dict[str, Any]], as_json: bool) -> None:
 
 
 def _up_to(stage: Literal["preprocess", "train", "evaluate", "promote"]) -> Callable[..., None]:
-    def command(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    def command(config: ConfigFile, overrides: Overrides = None, date: Date = None, as_json: AsJson = False) -> None:
         def produce() -> dict[str, Any]:
             from pipeline.config import load_config
 
-            loaded = load_config(config, overrides or ())
+            loaded = load_config(config, [*(overrides or ()), *[f"date={date}"] * bool(date)])
             from pipeline import driver
 
             return driver.run(loaded, stage)

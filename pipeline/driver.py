@@ -102,7 +102,7 @@ class _Night:
         config = self.config
         dataset = _dataset(config, self.data, self.seconds)
         run.dataset(config.name, dataset.url, dataset.manifest.counts)
-        jobs = plan(config, dataset)
+        jobs = plan(config, dataset, self._first_champion())
         references = reference_policies(config, dataset.manifest.layout, self.models)
         children = {job.name: self.tracker.child(run, self.folder, i, job.name) for i, job in enumerate(jobs)}
         self._train(dataset, jobs, children, cluster)
@@ -141,6 +141,14 @@ class _Night:
             write_json(self.folder / "result.json", result)
             run.file(self.folder / "result.json")
         return result
+
+    def _first_champion(self) -> Model | None:
+        """The champion when this run first started. Candidates may start from it, so a resumed run keeps it."""
+        record = self.folder / "start.json"
+        if not record.exists():
+            write_json(record, {"champion": _named(self.tracker.champion())})
+        champion = read_json(record)["champion"]
+        return self._fetch(champion["model"]) if champion else None
 
     def unchanged(self) -> Result | None:
         """The result of this same run, if it has finished and no other run has made a champion since."""

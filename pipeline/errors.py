@@ -16,6 +16,16 @@ class InputError(PipelineError, ValueError):
     exit_status = 2
 
 
+class Blocked(PipelineError):
+    """The logs are missing, stale or shifted, so nothing should be learned from them."""
+
+    exit_status = 3
+
+
+class Damaged(PipelineError):
+    """Something that this package stored is no longer whole. The driver makes it again."""
+
+
 def require(holds: bool, message: str) -> None:
     if not holds:
         raise InputError(message)

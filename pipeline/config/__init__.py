@@ -5,38 +5,56 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
+    PlainSerializer,
+    PlainValidator,
     PositiveFloat,
     ValidationError,
     model_validator,
 )
+from upath import UPath
 
 from pipeline.config.learning import NEEDS_PROPENSITIES, Evaluate, Train
 from pipeline.config.logs import Features, Logs
-from pipeline.config.operations import Promote, Tracking
+from pipeline.config.operations import Cluster, Promote, Tracking
 from pipeline.config.section import Duration, Name, Section
 from pipeline.config.yaml_text import parse_yaml
 from pipeline.errors import InputError, require, suggestion
+from pipeline.locations import locate
 
 RESERVED_NAMES = ("logged", "champion")
 
 
+def _day(given: object) -> object:
+    today = datetime.datetime.now(datetime.UTC).date()
+    # As text, a number such as 20250131 cannot be taken for a count of seconds.
+    named = {"today": today, "yesterday": today - datetime.timedelta(1), "None": None}
+    try:
+        return named[str(given)] if str(given) in named else datetime.date.fromisoformat(str(given))
+    except ValueError:
+        raise InputError(f"{given!r} is not a day such as 2025-01-31, today or yesterday") from None
+
+
 class Config(Section):
     name: Name
-    output: Path
+    output: Annotated[UPath, PlainValidator(locate), PlainSerializer(str)]
     gamma: float = Field(0.99, ge=0, le=1)
     time_unit: PositiveFloat | Duration | None = Field(None, union_mode="left_to_right")
     seed: int = Field(0, ge=0)
-    date: datetime.date | None = None  # The last day, in UTC, that a nightly run looks at.
+    date: Annotated[datetime.date | None, BeforeValidator(_day)] = (
+        None  # The last day of logs to use, in UTC.
+    )
     logs: Logs
     features: Features = Features()
     train: Train = Train()
     evaluate: Evaluate = Evaluate()
     promote: Promote = Promote()
     tracking: Tracking = Tracking()
+    cluster: Cluster = Cluster()
 
     @property
     def holdout(self) -> float:
@@ -89,25 +107,23 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
         key, equals, text = override.partition("=")
         require(bool(equals), f"the override {override!r} must look like train.steps=500")
         given = _with(given, key.split("."), parse_yaml(text, override))
+    output = locate(given.get("output") or f"runs/{given.get('name')}", base)
     try:
-        config = Config.model_validate({**given, "output": given.get("output") or f"runs/{given.get('name')}"})
+        config = Config.model_validate({**given, "output": output})
     except ValidationError as error:
         raise InputError(f"bad config: {'; '.join(dict.fromkeys(_problems(error)))}") from None
-    config.output = _local(given.get("output") or config.output, base, "output")
     require(not set("#?") & set(str(config.output)), f"Petastorm cannot use a path with # or ?: {config.output}")
-    config.logs.path = [str(_local(path, base, "logs.path")) for path in config.logs.path]
+    require(
+        not (config.output.protocol and set("*[") & set(str(config.output))),
+        f"output: an object store would take * or [ for a pattern: {config.output}",
+    )
+    config.logs.path = [str(locate(path, base)) for path in config.logs.path]
     for policy in config.evaluate.policies:
         if policy.model and ":/" not in policy.model:
-            policy.model = str(_local(policy.model, base, "model"))
+            policy.model = str(locate(policy.model, base))
     if (uri := config.tracking.uri) and uri.startswith("sqlite:///"):
         config.tracking.uri = f"sqlite:///{base / uri.removeprefix('sqlite:///')}"
     return config
-
-
-def _local(path: str | Path, base: Path, key: str) -> Path:
-    text = str(path).removeprefix("file://")
-    require("://" not in text, f"{key}: {text.partition('://')[0]}:// is not supported. Give a local or mounted path.")
-    return Path(os.path.normpath(base / Path(text).expanduser()))
 
 
 def _with(node: Any, path: list[str], value: object) -> Any:

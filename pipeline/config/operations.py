@@ -1,14 +1,19 @@
 """When to promote, and where a run happens and is recorded."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     model_validator,
 )
 
 from pipeline.config.section import Section
 from pipeline.errors import require
+
+
+def _spelled(value: object) -> object:
+    return str(value).lower() if isinstance(value, bool) else value
 
 
 class Guardrail(Section):
@@ -32,3 +37,11 @@ class Promote(Section):
 
 class Tracking(Section):
     uri: str | None = None
+
+
+class Cluster(Section):
+    """What is left out is embedded: started for the run, on this machine."""
+
+    spark: str | None = None  # A master's URL.
+    spark_conf: dict[str, Annotated[str, BeforeValidator(_spelled)]] = {}
+    ray: str | None = None  # host:port or auto; or for `submit` alone, the dashboard's URL.

@@ -1,6 +1,8 @@
 """A stored model, applied to a dataset that may have other columns than the one it was trained on."""
 
-from pathlib import Path
+import weakref
+from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,18 +14,25 @@ from pipeline.errors import InputError, require
 from pipeline.export.serving import DESCRIPTION, Decider, RequestError, policy_folder
 from pipeline.export.translation import translate
 from pipeline.schema import Array, Layout, Rows
-from pipeline.storage import read_json
+from pipeline.storage import Location, local_copy, read_json
 from pipeline.training.pool import rows_at_once
 
 
 class Model:
-    def __init__(self, folder: Path) -> None:
+    """`folder` is local, and lasts as long as this object. Sent to another machine, it is read from `source` again."""
+
+    def __init__(self, source: Location) -> None:
+        self.source, copy = source, ExitStack()
+        weakref.finalize(self, copy.close)
         try:
-            self.folder = policy_folder(folder)
-        except RequestError as error:
+            self.folder = policy_folder(copy.enter_context(local_copy(source)))
+        except (RequestError, FileNotFoundError) as error:
             raise InputError(str(error)) from None
         self.description = read_json(self.folder / DESCRIPTION)
         self.layout = TypeAdapter(Layout).validate_python(self.description["layout"])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self.source,)
 
     def check_fits(self, layout: Layout, name: str) -> None:
         own = self.layout

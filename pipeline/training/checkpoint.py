@@ -3,17 +3,16 @@
 import json
 import zipfile
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from pipeline.storage import FORMAT_VERSION, atomically, check_format
+from pipeline.storage import FORMAT_VERSION, Location, atomically, check_format, local_copy
 from pipeline.training.learner import Learner
 
 
-def save(path: Path, learner: Learner, notes: dict[str, Any]) -> None:
+def save(path: Location, learner: Learner, notes: dict[str, Any]) -> None:
     tensors = {f"model/{name}": tensor for name, tensor in learner.algorithm.state_dict().items()}
     for phase, optimizer in enumerate(learner.optimizers):
         for parameter, state in optimizer.state_dict()["state"].items():
@@ -23,10 +22,10 @@ def save(path: Path, learner: Learner, notes: dict[str, Any]) -> None:
         np.savez(file, header=header, **{name: tensor.cpu().numpy() for name, tensor in tensors.items()})
 
 
-def restore(path: Path, learner: Learner) -> dict[str, Any] | None:
+def restore(path: Location, learner: Learner) -> dict[str, Any] | None:
     """Return the saved notes; or None, leaving the learner as it was, if there is no intact checkpoint."""
     try:
-        with np.load(path, allow_pickle=False) as archive:
+        with local_copy(path) as file, np.load(file, allow_pickle=False) as archive:
             arrays = dict(archive)
     except (FileNotFoundError, zipfile.BadZipFile, EOFError, ValueError):
         return None
