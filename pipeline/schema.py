@@ -135,6 +135,8 @@ class Manifest:
     counts: dict[str, int]
     rejections: dict[str, int]  # Episodes by reason.
     left_out: tuple[str, ...] = ()  # Fields with too few values to fit.
+    days: dict[str, int] = field(default_factory=dict)  # Accepted rows by ISO day in UTC, with `logs.time`.
+    continued: bool = False  # Some episodes began before the window. The column `continued` marks their rows.
 
     def split(self, *, heldout: bool) -> list[Part]:
         return [part for part in self.parts if part.heldout == heldout]

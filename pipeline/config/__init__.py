@@ -45,9 +45,7 @@ class Config(Section):
     gamma: float = Field(0.99, ge=0, le=1)
     time_unit: PositiveFloat | Duration | None = Field(None, union_mode="left_to_right")
     seed: int = Field(0, ge=0)
-    date: Annotated[datetime.date | None, BeforeValidator(_day)] = (
-        None  # The last day of logs to use, in UTC.
-    )
+    date: Annotated[datetime.date | None, BeforeValidator(_day)] = None  # The last day of logs to use, in UTC.
     logs: Logs
     features: Features = Features()
     train: Train = Train()
@@ -117,7 +115,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
         not (config.output.protocol and set("*[") & set(str(config.output))),
         f"output: an object store would take * or [ for a pattern: {config.output}",
     )
-    config.logs.path = [str(locate(path, base)) for path in config.logs.path]
+    config.logs.resolve(lambda path: str(locate(path, base)))
     for policy in config.evaluate.policies:
         if policy.model and ":/" not in policy.model:
             policy.model = str(locate(policy.model, base))

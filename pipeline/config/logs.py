@@ -1,5 +1,6 @@
 """Where the logs are, and what their columns mean."""
 
+from collections.abc import Callable
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -12,6 +13,12 @@ from pydantic import (
 from pipeline.config.section import Duration, Names, Section
 from pipeline.errors import require
 from pipeline.schema import ActionKind, FeatureType
+
+
+class Items(Section):
+    path: Names = Field(min_length=1)
+    key: str
+    features: Names = Field(["*"], min_length=1)
 
 
 class Logs(Section):
@@ -31,6 +38,7 @@ class Logs(Section):
     allowed: str | None = None
     action_bounds: dict[str, tuple[float, float]] | tuple[float, float] | None = None
     out_of_bounds: Literal["refuse", "clip"] = "refuse"
+    items: Items | None = None
     reward: str
     reward_bonus: dict[str, float] = {}
     metrics: Annotated[Names, AfterValidator(lambda names: sorted(set(names)))] = []
@@ -43,6 +51,11 @@ class Logs(Section):
     where: str | None = None
     max_rejected: float = Field(0.001, ge=0, le=1)
 
+    def resolve(self, locate: Callable[[str], str]) -> None:
+        """Apply `locate` to every path."""
+        for source in filter(None, (self, self.items)):
+            source.path = [locate(path) for path in source.path]
+
     @property
     def possible_kinds(self) -> tuple[ActionKind, ...]:
         """As far as can be told without reading the logs."""
@@ -50,7 +63,7 @@ class Logs(Section):
             return (self.action_kind,)
         if self.action_bounds or len(self.action) > 1:
             return ("continuous",)
-        return ("discrete",) if self.actions else ("discrete", "parametric", "continuous")
+        return ("discrete",) if self.actions or self.items else ("discrete", "parametric", "continuous")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -61,6 +74,7 @@ class Logs(Section):
             "(nothing more can be earned) or truncated (recording stopped while the process went on)",
         )
         require(bool(self.state or self.images), "state must name at least one column")
+        require(bool(self.time) or not self.window, "window needs time: the column that says when each row happened")
         require("reward" not in self.metrics, "a metric cannot be named 'reward'")
         return self
 

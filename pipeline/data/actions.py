@@ -10,6 +10,7 @@ from pyspark.sql import types as T
 
 from pipeline.config.logs import Logs
 from pipeline.data.fields import MAX_LEVELS, has_infinity, leaves, levels, stored, survey
+from pipeline.data.items import read_items
 from pipeline.data.values import NAN, Path, Table, Value, padded, position, strings
 from pipeline.errors import InputError, require, suggestion
 from pipeline.schema import ActionKind, Field
@@ -38,7 +39,7 @@ def encode_actions(table: Table, logs: Logs, types: Mapping[str, str]) -> Action
         require(allowed is None, "logs.allowed does not apply to continuous actions: use logs.action_bounds.")
         return _continuous(table, logs, paths)
     if kind == "discrete":
-        return _discrete(table, logs, action, allowed)
+        return _discrete(table, logs, action, allowed, types)
     if allowed is None:
         raise InputError("parametric actions need logs.allowed: a column that lists each row's candidates.")
     return _parametric(table, action, allowed, types)
@@ -63,7 +64,7 @@ def _infer_kind(table: Table, logs: Logs, action: Value, allowed: Value | None) 
         return "parametric" if allowed.at((0,)).nested else "discrete"
     if logs.action_bounds or action.nested or len(logs.action) > 1:
         return "continuous"
-    if logs.actions or not isinstance(action.type, T.FractionalType):
+    if logs.actions or logs.items or not isinstance(action.type, T.FractionalType):
         return "discrete"
     (names,) = levels(table.frame, [action.text()])
     if not any("." in name for name in names):
@@ -76,16 +77,19 @@ def _infer_kind(table: Table, logs: Logs, action: Value, allowed: Value | None) 
     return "continuous"
 
 
-def _discrete(table: Table, logs: Logs, action: Value, allowed: Value | None) -> Actions:
+def _discrete(table: Table, logs: Logs, action: Value, allowed: Value | None, types: Mapping[str, str]) -> Actions:
     require(not action.nested, "logs.action: a discrete action must be a single name or number.")
     offered = None if allowed is None else F.transform(allowed.column, lambda x: Value(x, allowed.at((0,)).type).text())
     names = logs.actions
+    fields, items = read_items(table.frame.sparkSession, logs, types) if logs.items else ((), {})
     if names is None:
         mentioned = F.array(action.text())
         if offered is not None:
             mentioned = F.concat(mentioned, F.coalesce(offered, strings([])))
         (found,) = levels(table.frame.select(F.explode(mentioned).alias("name")), [F.col("name")])
-        names = sorted(found, key=lambda name: (int(name) if re.fullmatch(r"-?\d+", name) else float("inf"), name))
+        names = sorted(
+            {*found, *items}, key=lambda name: (int(name) if re.fullmatch(r"-?\d+", name) else float("inf"), name)
+        )
     require(bool(names), "logs.action: no row has an action.")
     require(len(set(names)) == len(names), "logs.actions lists an action twice.")
     require(len(names) <= MAX_CHOICES, f"logs.action has over {MAX_CHOICES:,} different values, the limit.")
@@ -103,6 +107,8 @@ def _discrete(table: Table, logs: Logs, action: Value, allowed: Value | None) ->
         columns["unknown_allowed"] = F.size(F.array_except(offered, strings(names))) > 0
         checks["an allowed action is not among logs.actions"] = F.col("unknown_allowed")
     layout = {"actions": tuple(names), "choices": len(names), "action_is_text": isinstance(action.type, T.StringType)}
+    if items:
+        layout |= {"action_fields": fields, "items": tuple(items.get(name, (None,) * len(fields)) for name in names)}
     return Actions({"kind": "discrete", **layout}, columns, checks, offered)
 
 

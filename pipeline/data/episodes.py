@@ -32,7 +32,9 @@ class Partitioning(NamedTuple):
     def plan(cls, steps: Steps, rows: int, holdout: float) -> "Partitioning":
         layout = steps.layout
         row_bytes = (
-            128 + math.prod(layout.picture) + 4 * (len(layout.state) + layout.choices * len(layout.action_fields))
+            128
+            + math.prod(layout.picture)
+            + 4 * (len(layout.state) + layout.choices * len(layout.action_fields) * (not layout.items))
         )
         parts = rows * (row_bytes + layout.choices * bool(layout.allowed_path)) / _PART_BYTES
         return cls(holdout, math.ceil(parts * holdout), math.ceil(parts * (1 - holdout)))

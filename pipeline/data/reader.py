@@ -40,6 +40,11 @@ class Dataset:
     def url(self) -> str:
         return f"file://{self.folder}"
 
+    @property
+    def folders(self) -> list[Path]:
+        """Every stored folder that belongs to it."""
+        return [self.folder, self.folder.parent.parent / "rejected" / self.folder.name]
+
     def intact(self, part: Part) -> bool:
         file = self.folder / part.name
         return file.exists() and file.stat().st_size == part.bytes

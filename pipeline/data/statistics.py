@@ -10,7 +10,7 @@ from pipeline.config.logs import Features
 from pipeline.core.feature_fit import MIN_VALUES, fit_feature
 from pipeline.data.fields import declared_type
 from pipeline.data.reader import Dataset
-from pipeline.schema import UNSEEN, Array, Feature, FeatureType, Field, Manifest
+from pipeline.schema import UNSEEN, Array, Feature, FeatureType, Field, Layout, Manifest
 
 _SEARCH = 10  # A sparse feature's values are sought in up to this many times `features.sample` rows.
 
@@ -23,7 +23,22 @@ def with_features(dataset: Dataset, settings: Features) -> Manifest:
     if layout.kind == "parametric":
         described, also_left_out = _fit(dataset, "candidates", layout.action_fields, settings)
         layout, left_out = replace(layout, action_features=described), left_out + also_left_out
+    if layout.items:
+        layout = replace(layout, action_features=_fit_items(layout, settings))
     return replace(manifest, layout=layout, left_out=left_out)
+
+
+def _fit_items(layout: Layout, settings: Features) -> tuple[Feature, ...]:
+    features = []
+    for index, (field, values) in enumerate(zip(layout.action_fields, np.array(layout.items, float).T, strict=True)):
+        if len(present := values[~np.isnan(values)]):
+            declared = "enum" if field.levels else declared_type(field, settings.types)
+            plain = len(present) < MIN_VALUES
+            feature = fit_feature(
+                index, present, cast(FeatureType | None, declared), boxcox=not plain, quantile=not plain
+            )
+            features.append(replace(feature, presence=settings.presence and len(present) < len(values)))
+    return tuple(features)
 
 
 def _fit(

@@ -128,7 +128,17 @@ def _checks(logs: Logs, layout: Layout, actions: Actions) -> dict[str, Column]:
 
 def _state_paths(table: Table, logs: Logs, policy_columns: list[str]) -> list[Path]:
     """A glob leaves out the columns that have another role, and those that a derived one is made from."""
-    roles = (logs.episode, logs.id, logs.reward, logs.propensity, logs.allowed, logs.terminal, logs.truncated)
+    roles = (
+        logs.episode,
+        logs.id,
+        logs.reward,
+        logs.propensity,
+        logs.allowed,
+        logs.terminal,
+        logs.truncated,
+        logs.policy,
+        logs.time,
+    )
     taken = {name.casefold() for name in (*roles, *logs.action, *logs.metrics, *policy_columns) if name}
     for name, expression in reversed(logs.derive.items()):
         if name.casefold() in taken:
@@ -187,7 +197,9 @@ def _content_key(table: Table, logs: Logs, layout: Layout, reward: Value) -> Col
 
 
 def _for_evaluation(table: Table, config: Config, layout: Layout, actions: Actions) -> dict[str, Column]:
-    columns = {}
+    columns = {"continued": F.lit(False)}
+    if name := config.logs.policy:
+        columns["made_by"] = F.coalesce(table.scalar(name, "logs.policy").text(), F.lit(""))
     if name := config.evaluate.segment:
         columns["segment"] = F.coalesce(table.scalar(name, "evaluate.segment").text(), F.lit("(missing)"))
     for index, name in enumerate(config.policy_columns):

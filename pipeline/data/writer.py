@@ -34,6 +34,8 @@ _COLUMNS = [
     "metric_",
     "ending",
     "segment",
+    "made_by",
+    "continued",
     "policy_",
 ]
 _NUMPY = {

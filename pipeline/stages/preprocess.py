@@ -21,7 +21,9 @@ from pipeline.storage import atomically, key_of, remove, write_json
 
 
 def dataset_folder(config: Config) -> Path:
-    files = [(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in log_files(config.logs)]
+    sources = [config.logs, *filter(None, [config.logs.items])]
+    found = [file for source in sources for file in log_files(config.logs.model_copy(update={"path": source.path}))]
+    files = [(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in found]
     settings = config.model_dump(include={"logs": True, "features": True, "evaluate": {"segment"}})
     return config.output / "datasets" / key_of(files, settings, config.holdout, config.policy_columns)
 
