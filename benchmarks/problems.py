@@ -203,14 +203,14 @@ def sample_of(problem, episodes, seed, policies):
     return Sample(rows, problem.layout(rows), Discounting(problem.gamma), outputs, seed)
 
 
-def bandit(states=400, actions=8, sharpness=1.0):
-    """Clicks, at a rate of about one in ten."""
+def bandit(states=400, actions=8, sharpness=1.0, rarity=2.5):
+    """Clicks, at a rate of about one in ten; or, with a `rarity` of 5.5, of one in a hundred and fifty."""
     random = np.random.default_rng(1)
     features = random.normal(size=(states, 5))
     appeal, habit = (features @ random.normal(size=(5, actions)) / 2 for _ in range(2))
     logging = softmax(sharpness * habit, 1)
     return Tabular(
-        features=features, start=np.full(states, 1 / states), logging=logging, reward=1 / (1 + np.exp(2.5 - appeal))
+        features=features, start=np.full(states, 1 / states), logging=logging, reward=1 / (1 + np.exp(rarity - appeal))
     )
 
 
@@ -270,6 +270,26 @@ def cut_off():
         noise=0.5,
         gamma=0.92,
         cut=(3, 15),
+    )
+
+
+def corridor(length=30):
+    """A long horizon: the prize lies at the far end of a slippery corridor, and resting pays a little at once."""
+    place, random = np.arange(length), np.random.default_rng(4)
+    forward = random.integers(2, size=length // 5).repeat(5)  # Which of two doors leads on. The third action rests.
+    moves, reward = np.zeros((length, 3, length)), np.zeros((length, 3))
+    for action, step in ((forward, 1), (1 - forward, -1), (2, 0)):
+        np.add.at(moves, (place, action, np.clip(place + step, 0, length - 1)), 0.8 * 0.99)
+        np.add.at(moves, (place, action, place), 0.2 * 0.99)
+    moves[-1], reward[-1], reward[:-1, 2] = 0, 1.0, 0.004
+    return Tabular(
+        features=np.column_stack([place, np.sin(place), random.normal(size=length)]),
+        start=(place < 5) / 5,
+        logging=0.25 + 0.25 * np.eye(3)[forward],
+        reward=reward,
+        moves=moves,
+        noise=0.02,
+        gamma=0.99,
     )
 
 

@@ -7,6 +7,7 @@ from pipeline.algorithms.cql import CQL, ContinuousCQL
 from pipeline.algorithms.crr import CRR
 from pipeline.algorithms.dqn import DQN
 from pipeline.algorithms.iql import IQL
+from pipeline.algorithms.pessimistic import ContinuousPessimistic, Pessimistic
 from pipeline.algorithms.pisac import PISAC
 from pipeline.algorithms.policy_gradient import PolicyGradient
 from pipeline.algorithms.reinforce import Reinforce
@@ -22,6 +23,7 @@ ALGORITHMS: dict[str, tuple[type[Algorithm], ...]] = {
     "crr": (CRR,),
     "dqn": (DQN,),
     "iql": (IQL,),
+    "pessimistic": (Pessimistic, ContinuousPessimistic),
     "pisac": (PISAC,),
     "policy_gradient": (PolicyGradient,),
     "reinforce": (Reinforce,),

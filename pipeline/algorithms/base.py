@@ -26,6 +26,9 @@ SharedLoss = Generator[Tensor, None, Loss]
 class Settings:
     """What every candidate may set."""
 
+    # Training never reads these, so candidates that differ in no others share one learner.
+    serving_only: ClassVar[tuple[str, ...]] = ("exploration", "bandwidth")
+
     hidden: tuple[int, ...] = (256, 256)
     learning_rate: float = 1e-3  # At the first step. It falls to 0 along a cosine.
     weight_decay: float = 0.0
@@ -72,6 +75,8 @@ class ValueSettings(Settings):
 @dataclass(frozen=True, kw_only=True)
 class GradientSettings(Settings):
     """Of the policy gradients, which assume that the policy itself made the episodes unless corrected."""
+
+    serving_only = ("exploration",)
 
     exploration: float = 0.0  # The policy is random already.
     bandwidth: float = 0.25  # Also in training: a narrower policy would rest on a few lucky rows.
@@ -125,6 +130,8 @@ class Algorithm(nn.Module):
     # What its losses are given: a `Batch` of transitions, or `Frames`.
     batches: ClassVar[Literal["transitions", "windows", "episodes", "finished episodes"]] = "transitions"
     needs_pictures: ClassVar[bool] = False
+    # A batch is this many equal stretches of rows, and a given row always comes in the same one.
+    folds: ClassVar[int] = 1
 
     phases: tuple[Phase, ...]
     targets: tuple[Target, ...] = ()
@@ -134,6 +141,9 @@ class Algorithm(nn.Module):
     def __init__(self, settings: Any, problem: Problem) -> None:
         super().__init__()
         self.settings, self.problem = settings, problem
+
+    def look_at(self, batch: Any) -> None:
+        """Set buffers from one large batch, before the first step. All workers get the first one's."""
 
     def draws(self, batch: Batch | Frames) -> Tensor:
         """A batch's noise as [draws, B, C], for continuous actions."""

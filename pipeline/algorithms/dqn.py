@@ -15,6 +15,8 @@ from pipeline.schema import Batch, Observation, Problem
 
 @dataclass(frozen=True, kw_only=True)
 class DQNSettings(ValueSettings):
+    serving_only = (*ValueSettings.serving_only, "temperature")
+
     target: Literal["double", "max", "sarsa"] = "double"
     loss: ErrorKind = "squared"
     temperature: float = 0.0  # Of a softmax over Q, in the reward's units. 0 is greedy.

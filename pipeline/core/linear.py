@@ -33,10 +33,14 @@ class _OneDnnLinear(torch.autograd.Function):
         )
 
 
+def product(x: Tensor, weight: Tensor, bias: Tensor, *, training: bool) -> Tensor:
+    """Outside training it is the plain operator, which can be exported."""
+    if training and _AVAILABLE and x.is_cpu and x.numel() * len(weight) >= _WORTHWHILE:
+        result: Tensor = (_OneDnnLinear.apply if torch.is_grad_enabled() else _product)(x, weight, bias)
+        return result
+    return nn.functional.linear(x, weight, bias)
+
+
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if self.training and _AVAILABLE and input.is_cpu and input.numel() * self.out_features >= _WORTHWHILE:
-            product = _OneDnnLinear.apply if torch.is_grad_enabled() else _product
-            result: Tensor = product(input, self.weight, self.bias)
-            return result
-        return super().forward(input)
+        return product(input, self.weight, self.bias, training=self.training)

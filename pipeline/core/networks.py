@@ -13,6 +13,7 @@ from pipeline.core.policies import Gaussian, masked_log_softmax
 from pipeline.schema import Observation, Problem
 
 Network = TypeVar("Network", bound=nn.Module)
+_LEARNED_FEATURES = 16
 
 
 def mlp(inputs: int, hidden: Sequence[int], outputs: int) -> nn.Sequential:
@@ -41,17 +42,34 @@ def pick(values: Tensor, action: Tensor) -> Tensor:
     return values.gather(-1, index).squeeze(-1)
 
 
+class _ItemEmbeddings(nn.Module):
+    """An item's features, and beside them what a network makes of them."""
+
+    features: Tensor
+
+    def __init__(self, features: Sequence[Sequence[float]], hidden: Sequence[int]) -> None:
+        super().__init__()
+        self.register_buffer("features", torch.tensor(features), persistent=False)
+        self.net = mlp(len(features[0]), hidden, _LEARNED_FEATURES)
+        nn.init.normal_(self.net[-1].get_parameter("weight"), std=0.02)
+        self.width = len(features[0]) + _LEARNED_FEATURES
+
+    def forward(self) -> Tensor:  # [A, width]
+        return torch.cat([self.features, self.net(self.features)], 1)
+
+
 class ActionValues(nn.Module):
     """One number per action for each entry of `start`, which is where that output begins.
 
-    Discrete actions have an output each, on top of one that they share. Candidates and continuous
-    actions are inputs, beside the state.
+    Discrete actions have an output each, on top of one that they share. Items are scored by how an embedding of
+    their features matches the state's. Candidates and continuous actions are inputs, beside the state.
     """
 
     def __init__(self, problem: Problem, hidden: Sequence[int], start: Sequence[float] = (0.0,)) -> None:
         super().__init__()
         self.kind, self.outputs = problem.kind, len(start)
-        each = 1 + problem.choices if problem.kind == "discrete" else 1
+        self.items = _ItemEmbeddings(problem.items, hidden[:1]) if problem.items else None
+        each = 1 + (self.items.width if self.items else problem.choices) if problem.kind == "discrete" else 1
         self.net = mlp(problem.state_width + problem.action_width, hidden, self.outputs * each)
         self.net[-1].get_parameter("bias").data[::each] = torch.tensor(start)
 
@@ -60,7 +78,7 @@ class ActionValues(nn.Module):
             return self.of(seen.state, seen.candidates)
         values: Tensor = self.net(seen.state).unflatten(1, (self.outputs, -1))
         shared, own = values.split([1, values.shape[-1] - 1], -1)
-        return shared + own
+        return shared + (own @ self.items().T if self.items else own)
 
     def of(self, state: Tensor, actions: Tensor) -> Tensor:  # [B, D] and [B, K, G] to [B, outputs, K]
         paired = torch.cat([state.unsqueeze(1).expand(-1, actions.shape[1], -1), actions], -1)
@@ -100,8 +118,9 @@ class Actor(nn.Module):
         super().__init__()
         self.kind, self.continuous, self.least_std = problem.kind, problem.kind == "continuous", least_std
         outputs = 2 * problem.action_width if self.continuous else problem.choices
+        self.described = self.kind == "parametric" or bool(problem.items)
         self.net: nn.Module = (
-            ActionValues(problem, hidden) if self.kind == "parametric" else mlp(problem.state_width, hidden, outputs)
+            ActionValues(problem, hidden) if self.described else mlp(problem.state_width, hidden, outputs)
         )
 
     def forward(self, seen: Observation) -> Tensor:
@@ -124,5 +143,5 @@ class Actor(nn.Module):
         return pick(every, action), -(every.exp() * every.clamp(min=-100)).sum(-1)
 
     def log_probabilities(self, seen: Observation) -> Tensor:
-        logits = self.net(seen).squeeze(1) if self.kind == "parametric" else self.net(seen.state)
+        logits = self.net(seen).squeeze(1) if self.described else self.net(seen.state)
         return masked_log_softmax(logits, seen.allowed)

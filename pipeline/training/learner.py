@@ -20,6 +20,7 @@ from pipeline.training.pool import Pool
 from pipeline.training.samplers import Sampler, sampler_for
 
 CHUNK = 10  # Steps that share one draw of indices, one learning rate and one CUDA graph.
+_FIRST_LOOK_BYTES = 8 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,8 +73,14 @@ class Learner:
         if pool is not None:
             self._sampler = sampler_for(self.algorithm, pool, self.schedule.discounting)
             require(self._sampler.size > 0, "a worker's share of the logs holds no finished episode to learn from.")
-            self._index = torch.empty(CHUNK, self.schedule.batch_size, dtype=torch.long, device=self.device)
+            folds = self.algorithm.folds
+            self._fold = torch.arange(folds, device=self.device).repeat_interleave(-(-self.schedule.batch_size // folds))
+            self._index = self._fold.repeat(CHUNK, 1)
             self._noise = self._noise_for(self._index, self._sampler)
+            if not self.step and type(self.algorithm).look_at is not Algorithm.look_at:
+                self.algorithm.look_at(self._spread(self._sampler, _FIRST_LOOK_BYTES // pool.observation_bytes))
+                for buffer in self.algorithm.buffers() if self.parallel else ():
+                    dist.broadcast(buffer, 0)
 
     def advance(self, until: int) -> None:
         """Train to step `until`, or to the end of its chunk. Nothing here waits for the device."""
@@ -123,10 +130,7 @@ class Learner:
         sampler = sampler_for(self.algorithm, pool, self.schedule.discounting)
         if not sampler.size:
             return {}
-        index = torch.linspace(0, sampler.size - 1, min(size, sampler.size), device=self.device).long()[None]
-        (batch,) = sampler.batches(
-            index, self._noise_for(index, sampler).normal_(generator=self._random.manual_seed(0))
-        )
+        batch = self._spread(sampler, size)
         return {
             phase.name: float(
                 np.mean(
@@ -138,6 +142,12 @@ class Learner:
             )
             for phase in self.algorithm.phases
         }
+
+    def _spread(self, sampler: Sampler, size: int) -> Any:
+        size = -(-max(1, min(size, sampler.size)) // self.algorithm.folds) * self.algorithm.folds
+        index = torch.linspace(0, sampler.size - 1, size, dtype=torch.float64, device=self.device).long()[None]
+        noise = self._noise_for(index, sampler).normal_(generator=self._random.manual_seed(0))
+        return next(sampler.batches(index, noise))
 
     def _descend(self, phase: Phase, optimizer: torch.optim.Optimizer, batch: Any) -> Iterator[Tensor]:
         terms = (yield from terms_of(phase, batch)) if self.parallel else alone(terms_of(phase, batch))
@@ -164,7 +174,9 @@ class Learner:
         assert self._sampler
         entropy = [self.schedule.seed, dist.get_rank() if self.parallel else 0, self.step]
         self._random.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0]))
-        self._index.random_(self._sampler.size, generator=self._random)
+        size, folds = self._sampler.size, self.algorithm.folds
+        self._index.random_(-(-size // folds), generator=self._random)
+        self._index.mul_(folds).add_(self._fold).remainder_(size)
         self._noise.normal_(generator=self._random)
         remaining = (1 + math.cos(math.pi * self.step / self.schedule.steps)) / 2
         torch.mul(self._paces, self.algorithm.settings.learning_rate * remaining, out=self.learning_rates)

@@ -22,7 +22,7 @@ def describe(layout: Layout, sample: Rows, discounting: Discounting) -> Problem:
     returns = returns_to_go(steps.outcome, steps.discount, last)
     level, spread = returns.mean(0), returns.std(0)
     scale = np.where(spread > 1e-6 * np.abs(level), spread, np.where(level, np.abs(level), 1.0))
-    encoder = Encoder(layout)
+    encoder, items = Encoder(layout), torch.from_numpy(np.array(layout.items, np.float32))
     return Problem(
         kind=layout.kind,
         state_width=encoder.state_width,
@@ -35,6 +35,8 @@ def describe(layout: Layout, sample: Rows, discounting: Discounting) -> Problem:
         level=tuple((level / scale).tolist()),
         horizon=1 / max(1 - float(steps.discount.mean()), 1 / (1 + len(last))),
         episode_length=len(last) / int(last.sum()),
+        items=tuple(map(tuple, encoder.candidate(items).tolist())) if layout.items else (),
+        transitions=len(last),
     )
 
 
