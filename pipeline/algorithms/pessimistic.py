@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from pipeline.algorithms.base import CHOICES, CONTINUOUS, Algorithm, Loss, Phase, SharedLoss, Target, ValueSettings
 from pipeline.core.actor_critic import TwinCritics, twin_target
 from pipeline.core.landmarks import Table
-from pipeline.core.networks import ActionValues, Actor, bounded_log_std, frozen_copy, mlp, pick
+from pipeline.core.networks import ActionValues, Actor, frozen_copy, mlp, pick
 from pipeline.core.policies import Gaussian, choose, masked_log_softmax
 from pipeline.core.stacking import Scales, Stack, halves, of_other_half, of_own_half
 from pipeline.core.targets import greedy_value, td_loss

@@ -1,10 +1,13 @@
 """What to train, and how to judge it."""
 
 import dataclasses
+import itertools
+import math
 from collections.abc import Sequence
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     ConfigDict,
     Field,
     PositiveFloat,
@@ -19,6 +22,7 @@ from pipeline.config.section import Duration, Name, Section, Share, refuse_unkno
 from pipeline.errors import InputError, imported, require, suggestion
 from pipeline.schema import ActionKind
 
+MAX_GRID = 64
 NEEDS_PROPENSITIES = (
     "corrects for the logging policy, so it needs true logs.propensity (or correction: none, which is biased)"
 )
@@ -72,6 +76,29 @@ class Candidate(Section):
         return self
 
 
+def _with_grids_expanded(candidates: object) -> object:
+    return [point for each in candidates for point in _grid(each)] if isinstance(candidates, list) else candidates
+
+
+def _grid(candidate: object) -> list[object]:
+    """`grid: {alpha: [0.1, 1]}` stands for a candidate with each combination of the listed values."""
+    if not isinstance(candidate, dict) or "grid" not in candidate:
+        return [candidate]
+    fixed = dict(candidate)
+    grid, name = fixed.pop("grid"), fixed.pop("name", fixed.get("algorithm", "grid"))
+    require(
+        isinstance(grid, dict) and all(isinstance(values, list) and values for values in grid.values()),
+        f"the grid of {name!r} must give a list for each setting, as in grid: {{alpha: [0.1, 1]}}",
+    )
+    for key in grid:
+        require(key not in candidate, f"{name!r} has {key} both in its grid and outside it")
+    size = math.prod(map(len, grid.values()))
+    require(size <= MAX_GRID, f"the grid of {name!r} has {size:,} points, and the limit is {MAX_GRID}")
+    points = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+    labels = ["".join(f"-{key}={value}".replace(" ", "") for key, value in point.items()) for point in points]
+    return [{**fixed, **point, "name": f"{name}{label}"} for point, label in zip(points, labels, strict=True)]
+
+
 class Online(Section):
     simulator: str
     rounds: int = Field(20, ge=2)
@@ -85,10 +112,17 @@ class Train(Section):
     steps: PositiveInt | Literal["auto"] = "auto"
     batch_size: PositiveInt | Literal["auto"] = "auto"
     pool_mb: PositiveFloat = 2048
-    checkpoint_seconds: float = Field(60, ge=0)
+    budget_minutes: PositiveFloat | None = None
+    start_from: Literal["scratch", "champion"] = "scratch"
+    checkpoint_seconds: float = Field(30, ge=0)
     heldout_curves: bool = True
-    candidates: list[Candidate] | None = None
+    candidates: Annotated[list[Candidate] | None, BeforeValidator(_with_grids_expanded)] = None
     online: Online | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        require(not (self.online and self.budget_minutes), "budget_minutes cannot be used with online")
+        return self
 
 
 class Policy(Section):

@@ -52,4 +52,6 @@ class Table(nn.Module):
         cell = self.cells(seen.state)
         # Adam moves every weight about as far, and values lie further apart than advantages.
         value = self.level + 4 * self.shared.index_select(0, cell)
-        return value + self.own.index_select(0, cell) if self.own.numel() else value.expand(-1, -1, seen.allowed.shape[1])
+        return (
+            value + self.own.index_select(0, cell) if self.own.numel() else value.expand(-1, -1, seen.allowed.shape[1])
+        )

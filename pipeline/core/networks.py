@@ -16,9 +16,13 @@ Network = TypeVar("Network", bound=nn.Module)
 _LEARNED_FEATURES = 16
 
 
+class MLP(nn.Sequential):
+    """What `mlp` makes. A warm start finds the layers that take the inputs by this type."""
+
+
 def mlp(inputs: int, hidden: Sequence[int], outputs: int) -> nn.Sequential:
     """Its outputs start at zero, so that an action that is never logged has no accidental advantage."""
-    widths, layers = [inputs, *hidden], nn.Sequential()
+    widths, layers = [inputs, *hidden], MLP()
     for before, after in pairwise(widths):
         layers.extend([Linear(before, after), nn.LayerNorm(after), nn.ReLU(inplace=True)])
     head = Linear(widths[-1], outputs)
@@ -42,7 +46,7 @@ def pick(values: Tensor, action: Tensor) -> Tensor:
     return values.gather(-1, index).squeeze(-1)
 
 
-class _ItemEmbeddings(nn.Module):
+class ItemEmbeddings(nn.Module):
     """An item's features, and beside them what a network makes of them."""
 
     features: Tensor
@@ -68,7 +72,8 @@ class ActionValues(nn.Module):
     def __init__(self, problem: Problem, hidden: Sequence[int], start: Sequence[float] = (0.0,)) -> None:
         super().__init__()
         self.kind, self.outputs = problem.kind, len(start)
-        self.items = _ItemEmbeddings(problem.items, hidden[:1]) if problem.items else None
+        self.items = ItemEmbeddings(problem.items, hidden[:1]) if problem.items else None
+        self.output_per_action = problem.kind == "discrete" and not problem.items
         each = 1 + (self.items.width if self.items else problem.choices) if problem.kind == "discrete" else 1
         self.net = mlp(problem.state_width + problem.action_width, hidden, self.outputs * each)
         self.net[-1].get_parameter("bias").data[::each] = torch.tensor(start)
@@ -119,6 +124,7 @@ class Actor(nn.Module):
         self.kind, self.continuous, self.least_std = problem.kind, problem.kind == "continuous", least_std
         outputs = 2 * problem.action_width if self.continuous else problem.choices
         self.described = self.kind == "parametric" or bool(problem.items)
+        self.output_per_action = not (self.continuous or self.described)
         self.net: nn.Module = (
             ActionValues(problem, hidden) if self.described else mlp(problem.state_width, hidden, outputs)
         )

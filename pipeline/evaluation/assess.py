@@ -14,6 +14,7 @@ from pipeline.evaluation.weights import Weights, effective_sample_size
 from pipeline.schema import Array
 
 Report = dict[str, Any]
+_LEAD_CONFIDENCE = 0.8
 
 
 def assess(
@@ -50,6 +51,10 @@ def assess(
                 continue
             report |= scores | _diagnostics(headline, value, rules)
             report["verdict"], report["reason"] = give_verdict(name, headline, incumbent, gain, rules, fitted=fitted)
+            if rules.preferred and name in rules.candidates and name != rules.preferred:
+                rival = headlines[rules.preferred]
+                lead = headline.quantity(shared_method(method, rival.method(markov)), less=rival)
+                report["lead"] = lead.estimate(_LEAD_CONFIDENCE) if known and rival.page.ratio.any() else None
             report["segments"] = (
                 [] if headline is incumbent else _segments(headline.page, incumbent.page, shared, rules)
             )

@@ -17,6 +17,7 @@ Verdict = Literal["better", "worse", "cannot_tell"]
 @dataclass(frozen=True, kw_only=True)
 class Rules:
     candidates: Sequence[str] = ()  # The policies that may be promoted.
+    preferred: str | None = None  # The candidate that ranks first, unless another clearly leads it.
     incumbent: str = LOGGED
     confidence: float = 0.95
     attempt: int = 1  # Counts the runs that have challenged this incumbent, this one included.
@@ -136,7 +137,12 @@ def decide(policies: Mapping[str, Mapping[str, Any]], rules: Rules) -> dict[str,
             if c["status"] != "passed"
         }
 
-    ranked = sorted(rules.candidates, key=promise, reverse=True)
+    def tier(name: str) -> int:
+        """Estimates are noisy, so picking the highest would often lose more than the prior preference does."""
+        lead = policies[name].get("lead")
+        return 2 if lead and lead["low"] > 0 else int(name == rules.preferred)
+
+    ranked = sorted(rules.candidates, key=lambda name: (tier(name), promise(name)), reverse=True)
     hopeful = [n for n in ranked if policies[n]["verdict"] != "worse" and "broken" not in failures(n).values()]
     better = [name for name in ranked if policies[name]["verdict"] == "better"]
     winner = next((name for name in better if not failures(name)), None)

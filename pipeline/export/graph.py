@@ -4,7 +4,6 @@ import logging
 import shutil
 import warnings
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,9 @@ from pipeline.errors import PipelineError
 from pipeline.export import serving
 from pipeline.export.model import raw_inputs
 from pipeline.schema import Layout, Observation, Rows
-from pipeline.storage import atomically, write_json
+from pipeline.storage import Location, atomically, write_json
+
+WEIGHTS = "weights.npz"  # For a later run to start from. Serving does not read it.
 
 
 class ServedPolicy(nn.Module):
@@ -49,7 +50,7 @@ class ServedPolicy(nn.Module):
         return (explored,) if predicted is None else (explored, predicted)
 
 
-def export(algorithm: Algorithm, layout: Layout, check_on: Rows, folder: Path, /, **description: Any) -> None:
+def export(algorithm: Algorithm, layout: Layout, check_on: Rows, folder: Location, /, **description: Any) -> None:
     """Write the graph, what it needs to know, and the code that serves it."""
     policy = ServedPolicy(algorithm.cpu(), layout).eval()
     names, rows = policy.inputs, np.resize(np.flatnonzero(check_on.acted), 64)
@@ -73,6 +74,7 @@ def export(algorithm: Algorithm, layout: Layout, check_on: Rows, folder: Path, /
             verbose=False,
         )
         write_json(draft / serving.DESCRIPTION, {"layout": asdict(layout), **description})
+        np.savez(draft / WEIGHTS, **{name: tensor.numpy() for name, tensor in algorithm.state_dict().items()})
         shutil.copyfile(serving.__file__, draft / "serving.py")
         served, trained = serving.Decider(draft).run(**raw)[0], policy(*example)[0].numpy()
         differs = ~np.isclose(served, trained, rtol=1e-3, atol=1e-3).reshape(len(rows), -1).all(1)

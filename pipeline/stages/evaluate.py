@@ -1,25 +1,22 @@
 """A dataset and some policies to the held-out sample that judges them."""
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from hashlib import sha256
-from typing import Any
 
 import numpy as np
 
 from pipeline.config import Config
 from pipeline.config.learning import Policy
 from pipeline.config.section import seconds
-from pipeline.data.logs import log_files
 from pipeline.data.reader import Dataset
 from pipeline.errors import InputError, require, suggestion
 from pipeline.evaluation.sample import Sample, into_windows
 from pipeline.export.model import Model, in_scaled_units
 from pipeline.export.serving import text
-from pipeline.schema import Array, Ending, Layout, Rows, policy_column
+from pipeline.schema import Array, Ending, Layout, Manifest, Rows, policy_column
 from pipeline.stages.plan import discounting
+from pipeline.stages.provenance import provenance
 from pipeline.training.pool import bytes_per_row
 
 CHAMPION = "champion"
@@ -43,16 +40,6 @@ def reference_policies(config: Config, layout: Layout, models: Mapping[str, Mode
         else:
             functions[policy.name] = partial(_fixed_choice, None if policy.uniform else _position(policy, layout))
     return functions
-
-
-def provenance(config: Config) -> dict[str, Any]:
-    """Stored with a model, so that later runs know which episodes it has seen."""
-    logs = config.logs
-    key = logs.episode or logs.id
-    split_by = [key, logs.derive.get(key)] if key else [logs.state, logs.images, logs.action, logs.reward, logs.derive]
-    files = [mark for file in log_files(logs) for mark in (str(file), f"{file.name} {file.stat().st_size}")]
-    hashed = [sha256(os.fsencode(mark)).hexdigest()[:16] for mark in files]
-    return {"holdout": config.holdout, "split_by": split_by, "log_files": hashed}
 
 
 def unseen_share(config: Config, models: Mapping[str, Model]) -> tuple[float, list[str]]:
@@ -84,11 +71,14 @@ def load_sample(
     manifest, horizon = dataset.manifest, config.evaluate.horizon
     layout = manifest.layout
     extra = ["draw", *map(policy_column, range(len(config.policy_columns)))]
-    extra += ["segment"] * bool(config.evaluate.segment) + ["sequence_number"] * isinstance(horizon, str)
+    extra += ["segment"] * bool(config.evaluate.segment) + ["continued"] * manifest.continued
+    extra += columns_for_windows(config)
     room = config.train.pool_mb * 2**20 / (bytes_per_row(layout) + 8 * layout.choices * len(policies))
     rows = dataset.sample(heldout=True, max_rows=min(config.evaluate.max_rows, int(room)), extra=extra)
     if rows and share < manifest.holdout:
         rows = rows[rows.extra["draw"] < share]
+    if rows and manifest.continued and not horizon:  # Their start states lie before the look-back window.
+        rows = rows[~rows.extra["continued"]]
     if not rows:
         return None
     outputs = {name: policy(rows, layout) for name, policy in policies.items()}
@@ -103,12 +93,24 @@ def load_sample(
         rows = replace(rows, allowed=np.ones(shape, bool), candidates=np.zeros((*shape, 0), np.float32))
     # As columns, they follow their rows into windows. A policy sees the frames from before its window.
     rows.extra.update({f"output {name}": output for name, output in outputs.items()})
-    if horizon and rows.acted.any():
-        length = seconds(horizon) if isinstance(horizon, str) else horizon
-        until = _observed_until(rows, manifest.end_time) if isinstance(horizon, str) else None
-        rows, layout = into_windows(rows, layout, length, until)
+    rows, layout = windowed(config, manifest, rows, layout)
     outputs = {name: rows.extra.pop(f"output {name}") for name in policies}
     return Sample(rows, layout, discounting(config, dataset), outputs, config.seed) if rows else None
+
+
+def columns_for_windows(config: Config) -> list[str]:
+    """What `windowed` needs in `Rows.extra`."""
+    return ["sequence_number"] * isinstance(config.evaluate.horizon, str)
+
+
+def windowed(config: Config, manifest: Manifest, rows: Rows, layout: Layout) -> tuple[Rows, Layout]:
+    """Cut to `evaluate.horizon`, if there is one."""
+    horizon = config.evaluate.horizon
+    if not horizon or not rows.acted.any():
+        return rows, layout
+    if isinstance(horizon, str):
+        return into_windows(rows, layout, seconds(horizon), _observed_until(rows, manifest.end_time))
+    return into_windows(rows, layout, horizon)
 
 
 def _observed_until(rows: Rows, end_of_logs: float) -> Array:

@@ -2,8 +2,9 @@
 
 import inspect
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,24 +13,26 @@ from pipeline.algorithms.base import Algorithm, Settings
 from pipeline.config import Config
 from pipeline.config.learning import NEEDS_PROPENSITIES, Candidate
 from pipeline.config.section import seconds
+from pipeline.console import console
 from pipeline.core.transitions import Discounting, transitions
 from pipeline.data.reader import Dataset
-from pipeline.errors import require
+from pipeline.errors import InputError, require
 from pipeline.export.model import Model
-from pipeline.schema import ActionKind, Problem, Rows
-from pipeline.storage import key_of
+from pipeline.schema import Layout, Problem, Rows
+from pipeline.stages.provenance import provenance
+from pipeline.stages.warm_start import heritage, obstacle
+from pipeline.storage import Location, key_of
 from pipeline.training.learner import Schedule
 from pipeline.training.pool import bytes_per_row, describe
+from pipeline.training.transplant import Heritage
 
 _MOST_FRAMES = 32_768  # In a batch of episodes, which are all padded to the longest.
-_DEFAULTS: dict[str, dict[str, object]] = {
-    "careful": {"algorithm": "cql", "alpha": 1.0},
-    "balanced": {"algorithm": "cql", "alpha": 0.2},
-    "bold": {"algorithm": "dqn"},
-}
-_CONTINUOUS_DEFAULTS: dict[str, dict[str, object]] = {
-    "careful": {"algorithm": "td3_bc", "bandwidth": 0.25},
-    "bold": {"algorithm": "iql"},
+_SAMPLE_ROWS = 50_000
+# One fit, served at three distances from the logging policy: a near one can be proved better when a far one cannot.
+_DEFAULTS = {
+    "careful": {"caution": 1.0, "temperature": 1.0},
+    "balanced": {"caution": 0.5, "temperature": 0.3},
+    "bold": {"caution": 0.25, "temperature": 0.0},
 }
 
 
@@ -41,24 +44,30 @@ class Job:
     settings: Settings
     schedule: Schedule
     problem: Problem
-    folder: Path
-    policy: Path  # Where the export goes.
+    folder: Location  # Of its learner, which candidates that differ only in how they are served share.
+    policy: Location  # Where the export goes.
+    model: Location  # The same, for MLflow.
+    description: dict[str, Any]  # Stored with the export.
     stop: int  # The steps to take on this dataset. Online, they are a part of the schedule.
     start: int = 0
+    seconds: float | None = None  # Its learner's share of the budget.
+    heritage: Heritage | None = None  # What it starts from.
 
     @property
-    def model(self) -> Path:
-        return self.folder / "model"
-
-    @property
-    def progress(self) -> Path:
+    def progress(self) -> Location:
         return self.folder / "progress.json"
 
 
-def default_candidates(kind: ActionKind) -> list[Candidate]:
-    """At several distances from the logging policy: a near one can be proved better when a bold one cannot."""
-    chosen = _CONTINUOUS_DEFAULTS if kind == "continuous" else _DEFAULTS
-    return [Candidate.model_validate({"name": name, **settings}) for name, settings in chosen.items()]
+def default_candidates() -> list[Candidate]:
+    return [
+        Candidate.model_validate({"name": name, "algorithm": "pessimistic", **settings})
+        for name, settings in _DEFAULTS.items()
+    ]
+
+
+def preferred_candidate(config: Config) -> str | None:
+    """The best bet unless the held-out episodes say otherwise. Its bounds already allow for what it does not know."""
+    return "bold" if config.train.candidates is None else None
 
 
 def discounting(config: Config, dataset: Dataset) -> Discounting:
@@ -78,64 +87,106 @@ def pool_rows(config: Config, dataset: Dataset) -> int:
 
 
 def plan(config: Config, dataset: Dataset, champion: Model | None = None) -> list[Job]:
-    layout, train, judged = dataset.manifest.layout, config.train, discounting(config, dataset)
-    candidates = default_candidates(layout.kind) if train.candidates is None else train.candidates
+    train, judged = config.train, discounting(config, dataset)
+    candidates = default_candidates() if train.candidates is None else train.candidates
     if not candidates:
         return []
-    parts = [part for part in dataset.manifest.split(heldout=False) if part.transitions]
-    require(bool(parts), "no episode is left to train on. Log more episodes, or lower evaluate.holdout.")
-    sample, size = dataset.read(parts[0]), sum(part.transitions for part in parts)
-    gamma, horizon = config.gamma, config.evaluate.horizon
-    if gamma == 1 and horizon:  # Values must be finite, so look about as far ahead as evaluation does.
+    sample = dataset.sample(heldout=False, max_rows=min(_SAMPLE_ROWS, pool_rows(config, dataset)))
+    if not sample or not sample.starts_transition.any():
+        raise InputError("no episode is left to train on. Log more episodes, or lower evaluate.holdout.")
+    if config.gamma == 1 and (horizon := config.evaluate.horizon):
+        # Values must be finite, so look about as far ahead as evaluation does.
         gap = transitions(sample, judged).time_diff.mean()
         span = seconds(horizon) if isinstance(horizon, str) else horizon * gap
-        gamma = max(0.0, 1 - gap / span) ** ((judged.time_unit or gap) / gap)
+        judged = replace(judged, gamma=max(0.0, 1 - gap / span) ** ((judged.time_unit or gap) / gap))
 
-    jobs = []
-    for candidate in candidates:
-        implementation = candidate.implementation([layout.kind])
-        require(
-            all(candidate.name != p.name for p in config.evaluate.policies),
-            f"evaluate.policies: {candidate.name!r} is a candidate's name.",
-        )
-        settings = candidate.settings
-        _check_data(candidate, implementation, dataset, sample)
-        own = Discounting(
-            gamma if candidate.gamma is None else candidate.gamma, judged.time_unit, getattr(settings, "n_step", 1)
-        )
-        problem = describe(layout, sample, own)
-        batch_size = candidate.batch_size or (_batch_size(size) if train.batch_size == "auto" else train.batch_size)
-        steps = candidate.steps or (_steps(size, batch_size, problem) if train.steps == "auto" else train.steps)
-        if "episodes" in implementation.batches and not candidate.batch_size:
-            batch_size = int(np.clip(batch_size / problem.episode_length, 8, 256))
-            batch_size = max(1, min(batch_size, _MOST_FRAMES // dataset.manifest.counts["longest_episode"]))
-        per_worker = math.ceil(batch_size / max(1, train.workers))
-        schedule = Schedule(steps=steps, batch_size=per_worker, discounting=own, seed=config.seed)
-        made_from = (
-            candidate.name,
-            candidate.algorithm,
-            asdict(settings),
-            asdict(schedule),
-            max(1, train.workers),
-            train.pool_mb,
-            train.online and train.online.model_dump(),
-            None if candidate.algorithm in ALGORITHMS else Path(inspect.getfile(implementation)).read_bytes(),
-        )
-        folder = config.output / "candidates" / key_of(dataset.folder.name, made_from)
-        jobs.append(
-            Job(
-                name=candidate.name,
-                algorithm=candidate.algorithm,
-                implementation=implementation,
-                settings=settings,
-                schedule=schedule,
-                problem=problem,
-                folder=folder,
-                policy=folder / "policy",
-                stop=steps,
-            )
-        )
-    return jobs
+    origin = provenance(config)
+    jobs = [_job(config, dataset, candidate, sample, judged, origin) for candidate in candidates]
+    if train.start_from == "champion" and champion:
+        jobs = _from_the_champion(jobs, champion, dataset.manifest.layout, sample, origin)
+    if train.budget_minutes:
+        share = 60 * train.budget_minutes / len({_learner_key(config, dataset, job) for job in jobs})
+        jobs = [replace(job, seconds=share) for job in jobs]
+    return [_placed(config, dataset, job) for job in jobs]
+
+
+def _job(
+    config: Config, dataset: Dataset, candidate: Candidate, sample: Rows, usual: Discounting, origin: dict[str, Any]
+) -> Job:
+    """Not yet given its place."""
+    manifest, train, settings = dataset.manifest, config.train, candidate.settings
+    implementation = candidate.implementation([manifest.layout.kind])
+    require(
+        all(candidate.name != p.name for p in config.evaluate.policies),
+        f"evaluate.policies: {candidate.name!r} is a candidate's name.",
+    )
+    _check_data(candidate, implementation, dataset, sample)
+    gamma = usual.gamma if candidate.gamma is None else candidate.gamma
+    own = Discounting(gamma, usual.time_unit, getattr(settings, "n_step", 1))
+    size = sum(part.transitions for part in manifest.split(heldout=False))
+    problem = replace(describe(manifest.layout, sample, own), transitions=size)
+    batch_size = candidate.batch_size or (auto_batch_size(problem) if train.batch_size == "auto" else train.batch_size)
+    steps = candidate.steps or (auto_steps(problem, batch_size) if train.steps == "auto" else train.steps)
+    if "episodes" in implementation.batches and not candidate.batch_size:
+        batch_size = int(np.clip(batch_size / problem.episode_length, 8, 256))
+        batch_size = max(1, min(batch_size, _MOST_FRAMES // manifest.counts["longest_episode"]))
+    per_worker = math.ceil(batch_size / max(1, train.workers))
+    return Job(
+        name=candidate.name,
+        algorithm=candidate.algorithm,
+        implementation=implementation,
+        settings=settings,
+        schedule=Schedule(steps=steps, batch_size=per_worker, discounting=own, seed=config.seed),
+        problem=problem,
+        **dict.fromkeys(("folder", "policy", "model"), config.output),
+        description={"algorithm": candidate.algorithm, "hidden": list(settings.hidden), **origin},
+        stop=steps,
+    )
+
+
+def _from_the_champion(
+    jobs: list[Job], champion: Model, layout: Layout, sample: Rows, origin: dict[str, Any]
+) -> list[Job]:
+    then = champion.description
+    alike = [all(job.description[key] == then.get(key) for key in ("algorithm", "hidden")) for job in jobs]
+    unlike = None if any(alike) else "no candidate has its algorithm and layer widths"
+    if reason := obstacle(champion, layout, origin) or unlike:
+        console.print(f"Training cannot start from the champion, since {reason}.")
+        return jobs
+    inherited, seen = heritage(champion, layout, sample), sorted({*origin["log_files"], *then["log_files"]})
+    return [
+        replace(job, heritage=inherited, description=job.description | {"log_files": seen}) if heir else job
+        for job, heir in zip(jobs, alike, strict=True)
+    ]
+
+
+def _learner_key(config: Config, dataset: Dataset, job: Job) -> str:
+    train = config.train
+    settings = {key: value for key, value in asdict(job.settings).items() if key not in job.settings.serving_only}
+    return key_of(
+        dataset.folder.name,
+        job.algorithm,
+        None if job.algorithm in ALGORITHMS else Path(inspect.getfile(job.implementation)).read_bytes(),
+        settings,
+        asdict(job.schedule),
+        job.seconds,
+        job.heritage and job.heritage.version,
+        max(1, train.workers),
+        train.pool_mb,
+        train.online and (train.online.model_dump(), job.name, asdict(job.settings)),  # What is served makes its logs.
+    )
+
+
+def _placed(config: Config, dataset: Dataset, job: Job) -> Job:
+    folder = config.output / "candidates" / _learner_key(config, dataset, job)
+    key = key_of(folder.name, job.name, asdict(job.settings))[:8]
+    return replace(
+        job,
+        folder=folder,
+        policy=folder / f"export-{key}" / "policy",
+        model=folder / f"model-{key}",
+        description={"version": f"{job.name}-{key}", **job.description},
+    )
 
 
 def _check_data(candidate: Candidate, implementation: type[Algorithm], dataset: Dataset, sample: Rows) -> None:
@@ -156,10 +207,11 @@ def _check_data(candidate: Candidate, implementation: type[Algorithm], dataset: 
         )
 
 
-def _batch_size(size: int) -> int:
-    return 256 if size < 50_000 else 512 if size < 200_000 else 1024
+def auto_batch_size(problem: Problem) -> int:
+    return 256 if problem.transitions < 50_000 else 512 if problem.transitions < 200_000 else 1024
 
 
-def _steps(size: int, batch_size: int, problem: Problem) -> int:
+def auto_steps(problem: Problem, batch_size: int) -> int:
     """Enough to see each transition several times, and for values to travel back over the horizon."""
-    return 100 * math.ceil(np.clip(max(8 * size / batch_size, 60 * problem.horizon), 300, 20_000) / 100)
+    enough = max(8 * problem.transitions / batch_size, 60 * problem.horizon)
+    return 100 * math.ceil(np.clip(enough, 400, 20_000) / 100)

@@ -74,7 +74,9 @@ class Learner:
             self._sampler = sampler_for(self.algorithm, pool, self.schedule.discounting)
             require(self._sampler.size > 0, "a worker's share of the logs holds no finished episode to learn from.")
             folds = self.algorithm.folds
-            self._fold = torch.arange(folds, device=self.device).repeat_interleave(-(-self.schedule.batch_size // folds))
+            self._fold = torch.arange(folds, device=self.device).repeat_interleave(
+                -(-self.schedule.batch_size // folds)
+            )
             self._index = self._fold.repeat(CHUNK, 1)
             self._noise = self._noise_for(self._index, self._sampler)
             if not self.step and type(self.algorithm).look_at is not Algorithm.look_at:
