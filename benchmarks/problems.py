@@ -276,7 +276,7 @@ def cut_off():
 def corridor(length=30):
     """A long horizon: the prize lies at the far end of a slippery corridor, and resting pays a little at once."""
     place, random = np.arange(length), np.random.default_rng(4)
-    forward = random.integers(2, size=length // 5).repeat(5)  # Which of two doors leads on. The third action rests.
+    forward = place // 5 % 2  # Which of two doors leads on. The third action rests.
     moves, reward = np.zeros((length, 3, length)), np.zeros((length, 3))
     for action, step in ((forward, 1), (1 - forward, -1), (2, 0)):
         np.add.at(moves, (place, action, np.clip(place + step, 0, length - 1)), 0.8 * 0.99)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from benchmarks.problems import Steering
+from benchmarks.problems import Tabular
 from pipeline.config.learning import Candidate
 from pipeline.core.transitions import Discounting
 from pipeline.export.graph import ServedPolicy
@@ -32,7 +32,7 @@ def learner_for(algorithm, rows, layout, gamma, *, steps, batch_size, seed=0, de
 def true_value(world, algorithm, layout):
     """Of the policy as it would be served."""
     served = ServedPolicy(algorithm, layout).eval()
-    if isinstance(world, Steering):
+    if not isinstance(world, Tabular):
         return world.value(lambda state: in_scaled_units(served(torch.tensor(state))[0].numpy(), layout), 20_000)
     states = world.states(np.arange(len(world.start)))
     return world.value(served(*(torch.tensor(getattr(states, name)) for name in served.inputs))[0].double().numpy())

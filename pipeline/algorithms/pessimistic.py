@@ -51,7 +51,7 @@ class Pessimistic(Algorithm):
         # A network's second output models the logging policy. The other models have an output for each half.
         self.networks = nn.ModuleList(ActionValues(problem, settings.hidden, start=(level, 0.0)) for _ in range(2))
         self.linear, self.stateless = (ActionValues(problem, (), start=(level, level)) for _ in range(2))
-        self.table, self.stack, self.scales = Table(problem, 2), Stack(4), Scales()
+        self.table, self.stack, self.scales = Table(problem, 2), Stack(4), Scales(problem)
         self.register_buffer("logged", torch.ones(problem.choices, dtype=torch.bool))
         self.phases = (
             Phase("q", self.q_loss, trains=nn.ModuleList([self.networks, self.linear, self.stateless, self.table])),
@@ -80,7 +80,8 @@ class Pessimistic(Algorithm):
         value, advantage = self.stack(q, logging)
         advantage = pick(advantage, batch.action)
         yield from self.scales.measure(advantage, pick(logging, batch.action).mean((1, 2)))
-        return td_loss(of_other_half(value.squeeze(2) + advantage), self.target(batch))
+        prior = self.stack.credulity / self.problem.transitions
+        return td_loss(of_other_half(value.squeeze(2) + advantage), self.target(batch)) + prior
 
     @torch.no_grad()
     def target(self, batch: Batch) -> Tensor:
@@ -121,7 +122,7 @@ class ContinuousPessimistic(Algorithm):
     def __init__(self, settings: PessimisticSettings, problem: Problem) -> None:
         super().__init__(settings, problem)
         self.critics, self.logging = TwinCritics(problem, settings.hidden), Actor(problem, settings.hidden)
-        self.critics_target, self.scales = frozen_copy(self.critics), Scales()
+        self.critics_target, self.scales = frozen_copy(self.critics), Scales(problem)
         self.actor = mlp(problem.state_width + 2, settings.hidden, 2 * problem.action_width)
         self.noise_width = 4 * problem.action_width
         self.phases = (

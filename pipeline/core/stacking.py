@@ -5,7 +5,9 @@ from collections.abc import Generator
 import torch
 from torch import Tensor, nn
 
-from pipeline.schema import Observation
+from pipeline.schema import Observation, Problem
+
+_RARITY = -4.0  # At first, the log of the probability at which an action's advantage is halved.
 
 
 def halves(seen: Observation) -> list[Observation]:
@@ -27,7 +29,14 @@ class Stack(nn.Module):
 
     def __init__(self, models: int) -> None:
         super().__init__()
-        self.share, self.trust, self.rarity = (nn.Parameter(torch.full((models, 1, 1), x)) for x in (0.0, -1.0, -4.0))
+        self.share, self.trust, self.rarity = (
+            nn.Parameter(torch.full((models, 1, 1), x)) for x in (0.0, -1.0, _RARITY)
+        )
+
+    @property
+    def credulity(self) -> Tensor:
+        """To be penalised, so that trust takes evidence: above all, trust in what is said of rare actions."""
+        return (self.trust.sigmoid() * (1 + (_RARITY - self.rarity).relu())).sum()
 
     def forward(self, q: Tensor, logging: Tensor) -> tuple[Tensor, Tensor]:
         """From [B, models, H, A] values and [B, 1, H, A] probabilities, to [B, H, 1] and [B, H, A]."""
@@ -41,14 +50,16 @@ class Scales(nn.Module):
 
     moments: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, problem: Problem) -> None:
         super().__init__()
+        # Where the logs never vary, the halves agree on knowing nothing. No fit is more precise than about this.
+        self.least_error = 2 * problem.step_scale / problem.transitions**0.5
         self.register_buffer("moments", torch.full((2,), 1e-4))
 
     @property
     def error(self) -> Tensor:
         """The standard error for an action that is always taken. It grows as 1 / sqrt(probability)."""
-        return self.moments[0].sqrt()
+        return self.moments[0].sqrt().clamp(min=self.least_error)
 
     @property
     def spread(self) -> Tensor:
