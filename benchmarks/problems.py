@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from scipy.special import softmax
+from scipy.stats import poisson
 
 from pipeline.core.feature_fit import fit_feature
 from pipeline.core.policies import Gaussian
@@ -290,6 +291,30 @@ def corridor(length=30):
         moves=moves,
         noise=0.02,
         gamma=0.99,
+    )
+
+
+def inventory(room=16, orders=8):
+    """Order stock for a demand that has seasons. The logs keep too little, and explore one time in ten."""
+    stock, season = (grid.ravel() for grid in np.meshgrid(np.arange(room + 1), np.arange(4), indexing="ij"))
+    order, demand = np.arange(orders), np.arange(25)
+    held = np.minimum(stock[:, None] + order, room)
+    chance = poisson.pmf(demand, np.array([2, 4, 7, 3])[season, None])[:, None]  # [S, 1, demand]
+    left = np.maximum(held[..., None] - demand, 0)
+    reward = (chance * (5 * (held[..., None] - left) - 0.2 * left)).sum(-1) - 2 * order - 3 * (order > 0)
+    seasons = 0.6 * (season[:, None] == season) + 0.4 * ((season[:, None] + 1) % 4 == season)
+    moves = np.einsum("sd,sadn->san", chance[:, 0], left[..., None] == stock) * seasons[:, None]
+    allowed = stock[:, None] + order <= room
+    return Tabular(
+        features=np.column_stack([stock, season]).astype(float),
+        start=(stock < 4) / 16,
+        logging=0.9 * (order == np.clip(3 - stock, 0, None)[:, None]) + 0.1 * allowed / allowed.sum(1, keepdims=True),
+        reward=reward,
+        moves=moves,
+        allowed=allowed,
+        noise=6.0,
+        gamma=0.95,
+        cut=(20, 60),
     )
 
 

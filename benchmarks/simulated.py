@@ -78,3 +78,26 @@ class Swing(Simulated):
 
     def best(self):
         return lambda state: gaussians(self.control(state), 0.01)
+
+
+@dataclass(frozen=True)
+class Dosing(Simulated):
+    """Two doses, given once. The logs stay close to a rule of thumb, and a high total dose does great harm."""
+
+    gamma, length, ending = 1.0, 1, Ending.TERMINAL
+
+    def begin(self, random, n):
+        return np.column_stack([random.normal(70, 12, n), random.lognormal(0, 0.5, n), random.normal(size=(n, 4))])
+
+    def ideal(self, state):
+        return np.column_stack([(state[:, 0] - 70) / 40, 0.5 * np.tanh(np.log(state[:, 1]) + state[:, 2] / 2)])
+
+    def step(self, random, state, action):
+        benefit = np.exp(-2 * ((action - self.ideal(state)) ** 2).sum(1))
+        return state, 100 * (benefit - 3 * np.maximum(action.sum(1) - 0.9, 0) + random.normal(0, 0.3, len(state)))
+
+    def logging(self, state):
+        return gaussians(np.column_stack([(state[:, 0] - 75) / 80, np.full(len(state), -0.1)]), 0.2)
+
+    def best(self):
+        return lambda state: gaussians(self.ideal(state), 0.01)
