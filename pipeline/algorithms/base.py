@@ -137,6 +137,7 @@ class Algorithm(nn.Module):
     targets: tuple[Target, ...] = ()
     noise_width: int = 0  # Standard normal draws that come with each row of a batch.
     window: int = 0  # Frames in a window.
+    notes: Any = None  # See `note`.
 
     def __init__(self, settings: Any, problem: Problem) -> None:
         super().__init__()
@@ -144,6 +145,10 @@ class Algorithm(nn.Module):
 
     def look_at(self, batch: Any) -> None:
         """Set buffers from one large batch, before the first step. All workers get the first one's."""
+
+    def note(self, seen: Observation) -> Tensor | None:
+        """What training never changes about a row. The learner keeps it, for `notes[batch.row]`."""
+        return None
 
     def draws(self, batch: Batch | Frames) -> Tensor:
         """A batch's noise as [draws, B, C], for continuous actions."""

@@ -62,10 +62,14 @@ class Pessimistic(Algorithm):
         self.table.cells.place(batch.now.state)
         self.logged.copy_(batch.action.bincount(minlength=self.problem.choices) > 0)
 
+    def note(self, seen: Observation) -> Tensor:
+        return self.table.cells.forward(seen.state)
+
     def q_loss(self, batch: Batch) -> Loss:
         outputs = [network(seen) for network, seen in zip(self.networks, halves(batch.now), strict=True)]
         q, logits = torch.cat(outputs).unbind(1)
-        q = torch.column_stack([pick(q, batch.action), of_own_half(pick(self.plain_models(batch.now), batch.action))])
+        plain = self.plain_models(batch.now, self.notes[batch.row])
+        q = torch.column_stack([pick(q, batch.action), of_own_half(pick(plain, batch.action))])
         error = (q - self.target(batch).unsqueeze(1)).square().mean(0).sum()
         prior = _PRIOR_ROWS / 2 * self.table.own.square().sum() / self.problem.transitions
         rivals = batch.now.allowed
@@ -76,7 +80,7 @@ class Pessimistic(Algorithm):
 
     def stack_loss(self, batch: Batch) -> SharedLoss:
         with torch.no_grad():
-            q, logging = self.opinions(batch.now)
+            q, logging = self.opinions(batch.now, self.notes[batch.row])
         value, advantage = self.stack(q, logging)
         advantage = pick(advantage, batch.action)
         yield from self.scales.measure(advantage, pick(logging, batch.action).mean((1, 2)))
@@ -87,27 +91,27 @@ class Pessimistic(Algorithm):
     def target(self, batch: Batch) -> Tensor:
         if self.problem.horizon == 1:
             return batch.reward
-        q, bound, _ = self.judge(batch.next, caution=1.0)
+        q, bound, _ = self.judge(batch.next, self.notes[batch.next_row], caution=1.0)
         return batch.reward + batch.discount * greedy_value(bound, q, batch.next.allowed)
 
-    def plain_models(self, seen: Observation) -> Tensor:  # [B, 3, 2, A]
+    def plain_models(self, seen: Observation, cell: Tensor) -> Tensor:  # [B, 3, 2, A]
         blind = seen._replace(state=torch.zeros_like(seen.state))
-        return torch.stack([self.linear(seen), self.stateless(blind), self.table(seen)], 1)
+        return torch.stack([self.linear(seen), self.stateless(blind), self.table(seen, cell)], 1)
 
-    def opinions(self, seen: Observation) -> tuple[Tensor, Tensor]:
+    def opinions(self, seen: Observation, cell: Tensor) -> tuple[Tensor, Tensor]:
         """By half: each model's Q [B, 4, 2, A], and the logging policy [B, 1, 2, A]."""
         q, logits = torch.stack([network(seen) for network in self.networks], 2).split(1, 1)
         logging = masked_log_softmax(logits, seen.allowed[:, None, None]).exp()
-        return torch.cat([q, self.plain_models(seen)], 1), logging.clamp(min=1e-12)
+        return torch.cat([q, self.plain_models(seen, cell)], 1), logging.clamp(min=1e-12)
 
-    def judge(self, seen: Observation, caution: float) -> tuple[Tensor, Tensor, Tensor]:
+    def judge(self, seen: Observation, cell: Tensor, caution: float) -> tuple[Tensor, Tensor, Tensor]:
         """[B, A] each: Q, a lower bound on the advantage, and the logging policy."""
-        q, logging = (both.mean(2, keepdim=True) for both in self.opinions(seen))
+        q, logging = (both.mean(2, keepdim=True) for both in self.opinions(seen, cell))
         value, advantage, logging = (x.squeeze(1) for x in (*self.stack(q, logging), logging.squeeze(1)))
         return value + advantage, advantage - caution * self.scales.error / logging.sqrt(), logging
 
     def policy(self, seen: Observation) -> Tensor:
-        _, bound, logging = self.judge(seen, self.settings.caution)
+        _, bound, logging = self.judge(seen, self.note(seen), self.settings.caution)
         temperature = self.settings.temperature
         return choose(bound / self.scales.spread + temperature * logging.log(), seen.allowed, temperature)
 

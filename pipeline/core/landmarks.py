@@ -48,8 +48,7 @@ class Table(nn.Module):
         self.cells, self.level = Cells(count, problem.state_width), problem.level[0]
         self.shared, self.own = (nn.Parameter(torch.zeros(count, outputs, n)) for n in (1, own))
 
-    def forward(self, seen: Observation) -> Tensor:  # [B, outputs, A]
-        cell = self.cells(seen.state)
+    def forward(self, seen: Observation, cell: Tensor) -> Tensor:  # [B, outputs, A]
         # Adam moves every weight about as far, and values lie further apart than advantages.
         value = self.level + 4 * self.shared.index_select(0, cell)
         return (

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 _AVAILABLE = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
-_WORTHWHILE = 8_000_000  # Multiplications. Below this, oneDNN's set-up costs more than it saves.
+_WORTHWHILE = 2_000_000  # Multiplications. Below this, oneDNN's set-up costs more than it saves.
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -69,6 +69,7 @@ class Learner:
 
     def use(self, pool: Pool | None) -> None:
         self._sampler: Sampler | None = None
+        self._notes: Tensor | None = None
         self._replays: dict[tuple[bool, ...], Callable[[], None]] = {}  # A graph holds its pool's addresses.
         if pool is not None:
             self._sampler = sampler_for(self.algorithm, pool, self.schedule.discounting)
@@ -83,9 +84,11 @@ class Learner:
                 self.algorithm.look_at(self._spread(self._sampler, _FIRST_LOOK_BYTES // pool.observation_bytes))
                 for buffer in self.algorithm.buffers() if self.parallel else ():
                     dist.broadcast(buffer, 0)
+            self.algorithm.notes = self._notes = self._notes_on(pool)
 
     def advance(self, until: int) -> None:
         """Train to step `until`, or to the end of its chunk. Nothing here waits for the device."""
+        self.algorithm.notes = self._notes
         while self.step < min(until, self.schedule.steps):
             steps = range(self.step, min(self.step + CHUNK, self.schedule.steps))
             self._prepare_chunk()
@@ -132,7 +135,7 @@ class Learner:
         sampler = sampler_for(self.algorithm, pool, self.schedule.discounting)
         if not sampler.size:
             return {}
-        batch = self._spread(sampler, size)
+        batch, self.algorithm.notes = self._spread(sampler, size), self._notes_on(pool)
         return {
             phase.name: float(
                 np.mean(
@@ -144,6 +147,11 @@ class Learner:
             )
             for phase in self.algorithm.phases
         }
+
+    def _notes_on(self, pool: Pool) -> Tensor | None:
+        notes = (self.algorithm.note(seen) for _, seen in pool.blocks(np.arange(len(pool.rows))))
+        first = next(notes)
+        return None if first is None else torch.cat([first, *cast(Iterator[Tensor], notes)])
 
     def _spread(self, sampler: Sampler, size: int) -> Any:
         size = -(-max(1, min(size, sampler.size)) // self.algorithm.folds) * self.algorithm.folds
