@@ -1,14 +1,18 @@
 """What a dataset and a batch hold."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
-from typing import Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
+
+if TYPE_CHECKING:  # Spark's executors import this module, and need no torch.
+    from torch import Tensor
 
 Array = NDArray[Any]
 ActionKind = Literal["discrete", "parametric", "continuous"]
@@ -24,6 +28,8 @@ class Field:
     path: tuple[str | int, ...]  # Column, then keys and positions within it.
     levels: tuple[str, ...] | None = None
     lenient: bool = False  # Declared a number though logged as text, so other text means missing.
+    member: bool = False  # The path ends in a name, and the value is 1 where the list above it holds that name.
+    dates: Literal["plain", "day_first", "month_first"] | None = None  # Times logged as text, and how 01/02 is read.
 
     @property
     def name(self) -> str:
@@ -79,6 +85,7 @@ class Layout:
     allowed_path: tuple[str | int, ...] = ()  # Where the logs list the allowed actions, if they do.
     action_is_text: bool = False  # Discrete: the logs spell actions as strings, not as numbers or booleans.
     action_is_index: bool = False  # Parametric: the logs give the chosen candidate's position.
+    dsjson: bool = False  # Requests are Vowpal Wabbit events.
     metrics: tuple[str, ...] = ()
     pictures: tuple[Picture, ...] = ()  # All of one height and width.
     frames: int = 1  # How many rows' pictures make an observation.
@@ -123,12 +130,15 @@ class Part:
     episodes: int
     transitions: int
     bytes: int
+    checksum: int | None = None  # CRC-32.
+    first_draw: float = 0.0
+    last_day: str = ""  # With `logs.time`.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     layout: Layout
-    parts: tuple[Part, ...]  # In order of `draw`, so any prefix of a split is a random sample of it.
+    parts: tuple[Part, ...]  # In order of `first_draw`.
     holdout: float
     timed: bool  # `order` is a timestamp, so times are in seconds.
     end_time: float  # The latest `order` in the logs, in the units of `Rows.time`.
@@ -137,6 +147,11 @@ class Manifest:
     left_out: tuple[str, ...] = ()  # Fields with too few values to fit.
     days: dict[str, int] = field(default_factory=dict)  # Accepted rows by ISO day in UTC, with `logs.time`.
     continued: bool = False  # Some episodes began before the window. The column `continued` marks their rows.
+    segments: tuple[str, ...] = ()  # With `logs.time`: the folders beside this one that hold the parts.
+    indexes: tuple[str, ...] = ()  # Likewise, those that say which log files hold which episodes.
+    actions_taken: dict[str, int] = field(default_factory=dict)  # By name, or by a candidate's position.
+    reward_sum: float | None = None
+    propensity_range: tuple[float, float] | None = None
 
     def split(self, *, heldout: bool) -> list[Part]:
         return [part for part in self.parts if part.heldout == heldout]
@@ -176,12 +191,16 @@ class Rows:
         return len(self.acted)
 
     def __getitem__(self, index: Array | slice) -> Self:
-        columns = {name: getattr(self, name)[index] for name in _ROW_COLUMNS}
+        size = len(self.acted[index])
+        given = {name: getattr(self, name) for name in _ROW_COLUMNS}
+        columns = {name: _repeated(x, size) if _is_repeated(x) else x[index] for name, x in given.items()}
         return type(self)(**columns, extra={name: column[index] for name, column in self.extra.items()})
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
-        columns = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _ROW_COLUMNS}
+        if len(parts) == 1:
+            return replace(parts[0], extra=dict(parts[0].extra))
+        columns = {name: _joined([getattr(part, name) for part in parts]) for name in _ROW_COLUMNS}
         return cls(**columns, extra={k: np.concatenate([p.extra[k] for p in parts]) for k in parts[0].extra})
 
     @property
@@ -197,6 +216,21 @@ class Rows:
 
 
 _ROW_COLUMNS = [column.name for column in fields(Rows) if column.name != "extra"]
+
+
+def _is_repeated(column: Array) -> bool:
+    """`allowed` is one broadcast row when all are: with thousands of actions, a copy would dwarf the rest."""
+    return column.ndim == 2 and column.size > 0 and column.strides[0] == 0
+
+
+def _repeated(column: Array, size: int) -> Array:
+    return np.broadcast_to(column[0], (size, column.shape[1]))
+
+
+def _joined(columns: Sequence[Array]) -> Array:
+    if all(_is_repeated(column) and (column[0] == columns[0][0]).all() for column in columns):
+        return _repeated(columns[0], sum(map(len, columns)))
+    return np.concatenate(columns)
 
 
 @dataclass(frozen=True, kw_only=True)

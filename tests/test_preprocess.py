@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,40 +16,25 @@ from petastorm import make_batch_reader
 from benchmarks.problems import DATA
 from pipeline.config import load_config
 from pipeline.core.transitions import Discounting, transitions
-from pipeline.data import episodes
+from pipeline.data import writer
 from pipeline.errors import InputError
 from pipeline.export.serving import _Reader
-from pipeline.schema import Ending, Rows
+from pipeline.schema import Ending
 from pipeline.stages.preprocess import dataset_folder, preprocess
-from tests.support import close, needs_data, write_lines
+from tests import logs as logs_for_tests
+from tests.logs import everything, step
+from tests.support import close, needs_data
 
 pytestmark = pytest.mark.usefixtures("spark")
-MAPPING = {"episode": "e", "order": "t", "state": "s", "action": "a", "reward": "r", "terminal": "done"}
 
 
 @pytest.fixture
 def build(tmp_path):
-    def run(path, logs=None, base=MAPPING, **settings):
-        path = write_lines(tmp_path / "logs.jsonl", path) if isinstance(path, list) else path
-        given = {"name": "test", "output": tmp_path / "out", "logs": {"path": str(path), **base, **(logs or {})}}
-        config = load_config(given | settings)
-        return preprocess(config, dataset_folder(config))
-
-    return run
-
-
-def everything(dataset):
-    return Rows.join(
-        [dataset.read(part, ["episode", "sequence_number", "ordinal", "time_diff"]) for part in dataset.manifest.parts]
-    )
-
-
-def step(e, t, **changes):
-    return {"e": e, "t": t, "s": 0.5, "a": "x", "r": 1, "done": False} | changes
+    return partial(logs_for_tests.build, tmp_path)
 
 
 def test_format_order_files_and_resent_rows_do_not_change_the_dataset(build, tmp_path, monkeypatch):
-    monkeypatch.setattr(episodes, "_PART_BYTES", 10_000)
+    monkeypatch.setattr(writer, "_PART_BYTES", 10_000)
     draw = random.Random(0)
     rows = [
         step(

@@ -28,5 +28,8 @@ class _Loader(yaml.SafeLoader):
 def parse_yaml(text: str | bytes, origin: str) -> Any:
     try:
         return yaml.load(text, _Loader)
-    except yaml.YAMLError as error:
-        raise InputError(f"{origin} is not valid YAML: {' '.join(str(error).split())}") from None
+    except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a password.
+        line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{origin} is not valid YAML{line}: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{origin} is not valid YAML in UTF-8: {' '.join(str(error).split())}") from None

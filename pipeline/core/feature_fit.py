@@ -9,6 +9,7 @@ MIN_VALUES = 20  # A feature with fewer is left out.
 MAX_ENUM_VALUES = 10
 BOXCOX_FLOOR = 1e-4
 NOT_NORMAL = 1000  # A D'Agostino-Pearson statistic above this calls for quantiles.
+_NORMAL, _PLENTY = 10, 5000  # Of samples from a normal distribution, 99% are below this statistic.
 
 
 def base_type(values: Array) -> FeatureType | None:
@@ -33,6 +34,8 @@ def fit_feature(
 ) -> Feature:
     values = values.astype(float)
     kind = declared or base_type(values)
+    if kind is None and len(values) >= _PLENTY and _non_normality(values) < _NORMAL:
+        kind = "continuous"  # Nothing could make it noticeably more normal, and the search is most of a fit's time.
     if kind == "boxcox" or (kind is None and boxcox):
         feature, transformed = _fit_boxcox(source, values)
         if kind or _boxcox_helps(feature.power, values, transformed):

@@ -1,45 +1,35 @@
-"""Which single values a nested column holds, and how each is stored as a float."""
+"""Which single values the logs hold, and which of them are categories."""
 
+import json
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from heapq import nsmallest
+from typing import Literal
 
-from pyspark.sql import Column, DataFrame, Window
-from pyspark.sql import functions as F
-from pyspark.sql import types as T
+import numpy as np
+import pyarrow as pa
 
-from pipeline.core.feature_fit import MAX_ENUM_VALUES
-from pipeline.data.values import NAN, Path, Table, Value, position
+from pipeline.data.arrays import TOO_MANY_FIELDS, Columns, Path, leaves, names
+from pipeline.data.limits import MAX_FIELDS, MAX_LEVELS
 from pipeline.errors import InputError, require
+from pipeline.export.serving import MISSING, NUMERIC_DATE, fold, instant
 from pipeline.schema import Field
 
-MAX_FIELDS = 20_000
-MAX_LEVELS = 20_000  # Rarer texts of a field are stored as unseen.
+FEW = 10  # Up to this many different numbers may be codes.
 _EXACT_IN_FLOAT32 = 1 << 24
-_NUMBER = re.compile(r"[+-]?((0|[1-9]\d*)([.,]\d*)*|\.\d+)([eE][+-]?\d+)?")
+_NUMBER = re.compile(r"[+-]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_LIKE_A_NUMBER = re.compile(r"[(+\u2212-]?((0|[1-9]\d*)([.,\xa0\u202f]\d*)*|\.\d+)([eE][+-]?\d+)?[)-]?")
 
 
 def declared_type(field: Field, types: Mapping[str, str]) -> str | None:
     """Keys are names or globs, of a field or of anything that holds it."""
-    names = [Field(field.path[:end]).name for end in range(len(field.path), 0, -1)]
-    return next((types[key] for name in names for key in types if key == name or fnmatchcase(name, key)), None)
-
-
-def leaves(table: Table, paths: Sequence[Path]) -> list[Path]:
-    """Expand structs by their type, and lists and maps by what the logs hold."""
-    done: set[Path] = set()
-    roots = list(paths)
-    while paths:
-        values = {path: table.at(path) for path in paths}
-        done.update(path for path, value in values.items() if not value.nested)
-        paths = [(*path, key) for path, value in values.items() for key in _keys(table.frame, path, value)]
-        require(len(done) + len(paths) <= MAX_FIELDS, f"the logs hold more than {MAX_FIELDS:,} features, the limit.")
-
-    def place(path: Path) -> tuple[int, list[str | int]]:
-        """In the order asked for, since a simulator's observations are matched by position."""
-        return next(i for i, root in enumerate(roots) if path[: len(root)] == root), natural(Field(path).name)
-
-    return sorted(done, key=place)
+    if not types:
+        return None
+    names = [fold(Field(field.path[:end]).name) for end in range(len(field.path), 0, -1)]
+    return next((types[k] for name in names for k in types if fold(k) == name or fnmatchcase(name, fold(k))), None)
 
 
 def natural(name: str) -> list[str | int]:
@@ -47,77 +37,156 @@ def natural(name: str) -> list[str | int]:
     return [*(int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))), -1, name]
 
 
-def _keys(frame: DataFrame, path: Path, value: Value) -> Sequence[str | int]:
-    match value.type:
-        case T.StructType():
-            return value.type.names
-        case T.ArrayType():
-            return range(min(frame.agg(F.max(F.size(value.column))).collect()[0][0] or 0, MAX_FIELDS + 1))
-        case T.MapType():
-            keys = frame.select(F.explode(F.map_keys(value.column))).distinct().limit(MAX_FIELDS + 1)
-            return [str(row[0]) for row in keys.collect()]
-    require(value.type != T.BinaryType(), f"{Field(path).name!r} holds bytes, which cannot be a feature.")
-    return ()
+def in_order(paths: Iterable[Path], names: Sequence[str]) -> list[Path]:
+    """In the order of the names or globs that ask for them: a simulator's observations are matched by position."""
+    exact = {fold(name): index for index, name in reversed(list(enumerate(names)))}
+    globs = {name: index for name, index in exact.items() if set("*?[") & set(name)}
+
+    def place(path: Path) -> tuple[int, list[str | int]]:
+        ranks = [exact.get(fold(Field(path[: end + 1]).name), len(names)) for end in range(len(path))]
+        ranks += [index for glob, index in globs.items() if fnmatchcase(fold(str(path[0])), glob)]
+        return min(ranks), natural(Field(path).name)
+
+    return sorted(paths, key=place)
 
 
-def survey(table: Table, paths: Sequence[Path], types: Mapping[str, str]) -> tuple[Field, ...]:
-    """The fields under `paths`. Strings are categories, and so are ids that a float32 cannot hold."""
-    values = {path: table.at(path) for path in leaves(table, paths)}
-    declared = {path: declared_type(Field(path), types) for path in values}
-    exact = T.IntegerType | T.LongType | T.DoubleType | T.DecimalType  # pandas makes ids with gaps doubles.
-    wide = [path for path, value in values.items() if isinstance(value.type, exact) and isinstance(path[-1], str)]
-    greatest = (F.max(F.nanvl(values[path].number(), F.lit(0.0))) for path in wide)
-    largest = table.frame.agg(*greatest).collect()[0] if wide else []
-    maybe_text = {path for path, most in zip(wide, largest, strict=True) if (most or 0) >= _EXACT_IN_FLOAT32}
-    maybe_text |= {path for path, value in values.items() if isinstance(value.type, T.StringType)}
-    texts = [p for p in values if declared[p] == "category" or (p in maybe_text and declared[p] in (None, "enum"))]
-    found = levels(table.frame, [values[path].text() for path in texts])
-    chosen = {
-        path: tuple(names)
-        for path, names in zip(texts, found, strict=True)
-        if declared[path] or _is_category(Field(path).name, values[path], names)
-    }
-    lenient = {path for path, value in values.items() if declared[path] and isinstance(value.type, T.StringType)}
-    return tuple(Field(path, chosen.get(path), path in lenient) for path in values)
+def commonest(counts: Mapping[str, int], most: int = MAX_LEVELS) -> dict[str, int]:
+    if len(counts) <= most:
+        return dict(counts)
+    return dict(nsmallest(most, counts.items(), key=lambda item: (-item[1], item[0])))
 
 
-def levels(frame: DataFrame, texts: Sequence[Column]) -> list[list[str]]:
-    """The distinct values of each column, commonest first."""
-    found: list[list[str]] = [[] for _ in texts]
-    if texts:
-        counts = (
-            frame.select(F.posexplode(F.array(*texts)).alias("index", "text")).dropna().groupBy("index", "text").count()
-        )
-        rank = F.row_number().over(Window.partitionBy("index").orderBy(F.desc("count"), "text"))
-        ranked = counts.select("index", rank.alias("rank"), "text").where(F.col("rank") <= MAX_LEVELS)
-        for index, _, text in sorted(ranked.collect()):
-            found[index].append(text)
-    return found
+@dataclass
+class Survey:
+    """What has been seen at each path. Surveys of parts of the logs add up."""
+
+    types: Mapping[str, str] = field(default_factory=dict)
+    name_all: bool = False  # Count every value, as for actions.
+    values: dict[Path, Counter[str] | None] = field(default_factory=dict)  # None for a number that is no code.
+    texts: set[Path] = field(default_factory=set)
+
+    def see(self, columns: Columns) -> "Survey":
+        for path, _, values in leaves(columns, self._is_set):
+            if pa.types.is_string(values.type):
+                self.texts.add(path)
+            known = self.values.setdefault(path, Counter())
+            if known is None or (self.name_all and len(known) > MAX_LEVELS):  # Too many actions to be discrete.
+                continue
+            if not self._named(path) and not _may_be_codes(path, values):
+                self.values[path] = None
+                continue
+            index, found = names(values)
+            counts: Counter[str] = Counter()
+            for name, count in zip(found, np.bincount(index, minlength=len(found)).tolist(), strict=True):
+                if name is not None:
+                    counts[name] += count
+            self._add(path, counts)
+        require(len(self.values) <= MAX_FIELDS, TOO_MANY_FIELDS)
+        return self
+
+    def add(self, other: "Survey") -> None:
+        self.texts |= other.texts
+        for path, counts in other.values.items():
+            self._add(path, counts)
+        require(len(self.values) <= MAX_FIELDS, TOO_MANY_FIELDS)
+
+    def _add(self, path: Path, counts: Counter[str] | None) -> None:
+        known = self.values.setdefault(path, Counter())
+        if known is not None and counts is not None:
+            known.update(counts)
+        if known is None or counts is None or (len(known) > FEW and not self._named(path)):
+            self.values[path] = None
+        elif len(known) > 4 * MAX_LEVELS:
+            self.values[path] = Counter(commonest(known, 2 * MAX_LEVELS))
+
+    def _is_set(self, path: Path) -> bool:
+        return declared_type(Field(path), self.types) == "set"
+
+    def _named(self, path: Path) -> bool:
+        return self.name_all or path in self.texts or declared_type(Field(path), self.types) == "category"
+
+    def fields(self, asked: Sequence[str], day_first: bool | None = None) -> tuple[Field, ...]:
+        return tuple(self._field(path, day_first) for path in in_order(self.values, asked))
+
+    def _field(self, path: Path, day_first: bool | None) -> Field:
+        """Strings are categories, unless they are numbers or times. So are ids that a float32 cannot hold."""
+        declared, name = declared_type(Field(path), self.types), Field(path).name
+        levels = tuple(sorted(commonest(self.values[path] or {})))
+        if declared == "set":
+            require(len(path) > 1 and not isinstance(path[-1], int), f"features.types: {name!r} is not a list.")
+            return Field(path, member=True)
+        if declared == "category":
+            return Field(path, levels)
+        if path not in self.texts:
+            ids = levels and all(map(str.isdigit, levels)) and max(map(int, levels)) >= _EXACT_IN_FLOAT32
+            return Field(path, levels if ids and declared in (None, "enum") else None)
+        if declared == "enum":
+            return Field(path, levels, lenient=True)
+        given = [text for text in levels if text.lower() not in MISSING]
+        if given and all(map(_is_time, given)):
+            return Field(path, lenient=bool(declared), dates=date_order(given, day_first, f"the feature {name!r}"))
+        return Field(path, levels if not declared and _is_category(name, levels) else None, lenient=bool(declared))
 
 
-def _is_category(name: str, value: Value, texts: list[str]) -> bool:
-    if not isinstance(value.type, T.StringType):
-        return len(texts) <= MAX_ENUM_VALUES and all(map(str.isdigit, texts))
-    numbers = [text for text in texts if _NUMBER.fullmatch(text)]
-    if len(numbers) <= max(MAX_ENUM_VALUES, 0.8 * len(texts)):
-        return bool(texts)
-    # Mostly numbers, though typed as text. As categories, their order would be lost without a word.
-    odd = [text for text in texts if not (_NUMBER.fullmatch(text) and "," not in text and text.count(".") < 2)]
-    odd = [text for text in odd if text.lower() != "nan"]
-    if odd and not any(re.fullmatch(r"0\d+", text) for text in odd):
-        raise InputError(
-            f"the feature {name!r} holds numbers, but also {odd[0]!r}. Say which it is, under features.types: "
-            "category, or a numeric type such as continuous (which makes anything else missing)."
-        )
-    return bool(odd) or not any("." in text for text in numbers)
-
-
-def stored(value: Value, field: Field) -> Column:
-    number = value.number() if field.levels is None else position(value.text(), field.levels)
-    return F.coalesce(number.cast("float"), F.lit(NAN).cast("float"))
-
-
-def has_infinity(values: Column) -> Column:
-    return F.array_contains(values, F.lit(float("inf")).cast("float")) | F.array_contains(
-        values, F.lit(float("-inf")).cast("float")
+def _may_be_codes(path: Path, values: pa.Array) -> bool:
+    """pandas makes ids with gaps doubles."""
+    exact = pa.types.is_decimal(values.type) or values.type in (pa.int32(), pa.int64(), pa.float64())
+    return (
+        exact
+        and isinstance(path[-1], str)
+        and len(values[:256].unique()) <= FEW + 2
+        and len(values.unique()) <= FEW + 2
     )
+
+
+def _is_time(text: str) -> bool:
+    return instant(text, "day_first") is not None or instant(text, "month_first") is not None
+
+
+def date_order(
+    texts: Collection[str], day_first: bool | None, what: str
+) -> Literal["plain", "day_first", "month_first"]:
+    """How dates such as 01/02/2025 are read: as the setting says, or else as the other dates show."""
+    dates = [match for match in map(NUMERIC_DATE.match, texts) if match]
+    if day_first is None and not dates:
+        return "plain"
+    if day_first is None:
+        day_first, month_first = (any(int(date[group]) > 12 for date in dates) for group in (1, 2))
+        require(
+            day_first != month_first,
+            f"{what} has dates such as {min(date.string for date in dates)!r}, in which the day "
+            "may come first or second. Set logs.day_first to true or false.",
+        )
+    return "day_first" if day_first else "month_first"
+
+
+def mostly_numbers(texts: Collection[str]) -> bool:
+    return sum(bool(_LIKE_A_NUMBER.fullmatch(text)) for text in texts) > max(FEW, 0.8 * len(texts))
+
+
+def _is_category(name: str, texts: Sequence[str]) -> bool:
+    remedy = "Say which it is, under features.types: category, or"
+    if nested := next(filter(_is_json, texts), None):
+        raise InputError(
+            f"the feature {name!r} is text that holds JSON, or is nested in only some rows, as in {nested!r:.60}. "
+            "Parse it with from_json in logs.derive, or make it a category under features.types."
+        )
+    if not mostly_numbers(texts):
+        return bool(texts)
+    # As categories, their order would be lost without a word.
+    odd = [text for text in texts if not _NUMBER.fullmatch(text) and text.lower() not in MISSING]
+    if odd and not any(re.fullmatch(r"0\d+", text) for text in odd):
+        if re.fullmatch(r"-?\d+[.,]\d{3}", odd[0]):
+            remedy = f"In CSV, set logs.decimal to its decimal mark. Otherwise: {remedy}"
+        raise InputError(
+            f"the feature {name!r} holds numbers, but also {odd[0]!r}. {remedy} a numeric type such as "
+            "continuous (which makes anything else missing)."
+        )
+    return bool(odd) or not any("." in text for text in texts)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        return text[0] in "[{" and bool(json.loads(text))
+    except ValueError:
+        return False

@@ -9,7 +9,9 @@ import pandas as pd
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
-from pipeline.data.values import Path, Table
+from pipeline.data.arrays import Path
+from pipeline.data.spark import limit_batches
+from pipeline.data.values import Table
 from pipeline.errors import require
 from pipeline.export.serving import RequestError, read_picture
 from pipeline.schema import Field, Picture
@@ -21,6 +23,7 @@ def survey_pictures(table: Table, paths: Sequence[Path]) -> tuple[Picture, ...]:
     """Each column's size is the commonest in its first rows."""
     pictures = []
     for path in paths:
+        limit_batches(table.frame.sparkSession, 256)
         shapes: Counter[tuple[int, ...]] = Counter()
         for (value,) in table.frame.select(table.at(path).column).dropna().take(_SURVEYED):
             with suppress(RequestError):

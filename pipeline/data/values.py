@@ -1,21 +1,29 @@
 """Values within a log row, at any depth, as Spark expressions. Names never pass through SQL text."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
+from pipeline.data.arrays import Path
+from pipeline.data.batches import FILE
 from pipeline.errors import InputError, suggestion
+from pipeline.export.serving import fold
 
-Path = tuple[str | int, ...]
-NAN = float("nan")
+# What a night adds to the logs' own columns.
+TIME, TARGET, CONTINUED, CUT = "__time", "__target", "__continued", "__cut"
 
 
 def column(name: str) -> Column:
     return F.col("`" + name.replace("`", "``") + "`")
+
+
+def literal(value: object, kind: str) -> Column:
+    return F.from_json(F.lit(json.dumps(value)), kind)  # One call to the JVM, however large.
 
 
 class Value(NamedTuple):
@@ -32,7 +40,7 @@ class Value(NamedTuple):
             return self
         key, kind = path[0], self.type
         if isinstance(kind, T.StructType) and isinstance(key, str) and key in kind.names:
-            child = Value(self.column.getField(key), kind[key].dataType)
+            child = Value(self.column.getField(key), kind.fields[kind.names.index(key)].dataType)
         elif isinstance(kind, T.MapType):
             child = Value(F.try_element_at(self.column, F.lit(key).try_cast(kind.keyType)), kind.valueType)
         elif isinstance(kind, T.ArrayType) and isinstance(key, int):
@@ -46,6 +54,13 @@ class Value(NamedTuple):
         if isinstance(self.type, T.DateType | T.TimestampNTZType):
             return self.column.cast("timestamp").cast("double")
         return self.column.try_cast("double")
+
+    def number_or(self, missing: float) -> Column:
+        """Infinite, and so refused, where the value is there but is not a number."""
+        number = F.nanvl(self.number(), F.lit(missing))
+        if isinstance(self.type, T.StringType):
+            return F.when(self.text().isNull(), missing).otherwise(F.coalesce(number, F.lit(float("inf"))))
+        return F.coalesce(number, F.lit(missing))
 
     def text(self) -> Column:
         """As a name or an id. Whole numbers have no ".0", since pandas adds one to columns with gaps."""
@@ -61,19 +76,22 @@ class Table:
 
     def __init__(self, frame: DataFrame) -> None:
         self.frame = frame
-        self.types = {field.name: field.dataType for field in frame.schema}
+        added = (FILE, TIME, TARGET, CONTINUED, CUT)
+        self.types = {field.name: field.dataType for field in frame.schema if field.name not in added}
+        self._spelled = {fold(name): name for name in self.types}
+
+    def __contains__(self, name: str) -> bool:
+        return fold(name) in self._spelled
 
     def at(self, path: Path) -> Value:
         return Value(column(str(path[0])), self.types[str(path[0])]).at(path[1:])
 
     def find(self, name: str, key: str) -> Path:
         """A column, whatever its letter case, or a dotted path into one. `key` is the setting that asks."""
-        for spelling in (name, *(other for other in self.types if other.casefold() == name.strip().casefold())):
-            if spelling in self.types:
-                return (spelling,)
+        if name in self:
+            return (self._spelled[fold(name)],)
         head, *rest = name.split(".")
-        if head in self.types and self.at((head,)).nested:
-            path: Path = (head,)
+        if head in self and self.at(path := self.find(head, key)).nested:
             for step in rest:
                 kind = self.at(path).type
                 if isinstance(kind, T.StructType) and step not in kind.names:
@@ -82,28 +100,26 @@ class Table:
             return path
         raise InputError(f"{key}: the logs have no column {name!r}. {suggestion(name, self.types)}")
 
+    def find_all(self, names: Sequence[str], key: str, taken: Collection[str]) -> list[Path]:
+        """Names or globs. A glob leaves out the columns `taken`, which are folded."""
+        paths: list[Path] = []
+        for name in names:
+            if name in self or not set("*?[") & set(name):
+                paths.append(self.find(name, key))
+                continue
+            matches = [(c,) for f, c in self._spelled.items() if fnmatchcase(f, fold(name)) and f not in taken]
+            if not matches:
+                raise InputError(f"{key}: no column matches {name!r}. {suggestion(name, self.types)}")
+            paths += matches
+        return list(dict.fromkeys(paths))
+
     def scalar(self, name: str, key: str) -> Value:
         value = self.at(self.find(name, key))
         if value.nested:
             raise InputError(f"{key}: {name!r} must hold single values, but holds {value.type.simpleString():.80}.")
         return value
 
-
-def position(text: Column, names: Sequence[str]) -> Column:
-    """The index of `text` in `names`: -1 if it is not there, and null if it is null."""
-    return F.array_position(strings(names), text) - 1
-
-
-def strings(names: Sequence[str]) -> Column:
-    return F.from_json(F.lit(json.dumps(list(names))), "array<string>")  # One call to the JVM, however many.
-
-
-def padded(values: Column, length: int, filler: float) -> Column:
-    """A float array of exactly `length`: Petastorm cannot read ragged or null lists."""
-    fill = F.array_repeat(F.lit(filler).cast("float"), length)
-    return F.coalesce(F.slice(F.concat(values, fill), 1, length), fill)
-
-
-def first_reason(checks: dict[str, Column]) -> Column:
-    """The first reason whose condition holds, or null."""
-    return F.coalesce(*(F.when(condition, F.lit(reason)) for reason, condition in checks.items()))
+    def bundle(self, paths: Sequence[Path]) -> Column:
+        """A struct of what lies at `paths`, for `arrays.unbundled`."""
+        members = [self.at(p).column.alias(f"__{i}") if p[1:] else column(str(p[0])) for i, p in enumerate(paths)]
+        return F.struct(*members or [F.lit(None).cast("boolean")])  # Arrow takes no empty struct.

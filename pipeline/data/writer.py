@@ -1,87 +1,114 @@
-"""Episodes to a Petastorm dataset: one file, and one row group, per part."""
+"""Steps to Petastorm datasets, with one shuffle and one sort.
 
-import shutil
+Each episode has a `draw` in [0, 1), a hash of its id that ignores the run's seed. Episodes whose draw is
+below the held-out share are held out. Parts are ranges of draws, so a dataset is one sequence in a
+random order that depends neither on the order of the logs nor on how they were split into files.
+"""
+
+import json
+import math
+import pickle
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-from petastorm.etl.dataset_metadata import materialize_dataset
-from petastorm.unischema import Unischema, UnischemaField
-from pyspark.sql import DataFrame
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyspark.sql import Column
 from pyspark.sql import functions as F
-from pyspark.sql import types as T
 
-from pipeline.data.episodes import Partitioning
-from pipeline.schema import Layout
+from pipeline.data.parts import Slot, write_parts
+from pipeline.data.spark import gathered
+from pipeline.data.steps import Steps
+from pipeline.data.tally import Tally
+from pipeline.data.values import literal
+from pipeline.schema import Layout, Part
+from pipeline.storage import Location
 
-_COLUMNS = [
-    "episode",
-    "sequence_number",
-    "ordinal",
-    "time_since_first",
-    "time_diff",
-    "draw",
-    "state",
-    "picture",
-    "action",
-    "acted",
-    "allowed",
-    "candidates",
-    "propensity",
-    "reward",
-    "metric_",
-    "ending",
-    "segment",
-    "made_by",
-    "continued",
-    "policy_",
-]
-_NUMPY = {
-    "string": np.str_,
-    "binary": np.bytes_,
-    "boolean": np.bool_,
-    "tinyint": np.int8,
-    "int": np.int32,
-    "bigint": np.int64,
-    "float": np.float32,
-    "double": np.float64,
-}
+_SALT = "policyloop split 1"  # Changing it would let a stored model be judged on its training episodes.
+_DRAW_BITS = 53
+_PART_BYTES = 32 << 20
 
 
-def part_name(index: int, parts: Partitioning) -> str:
-    return f"{'heldout' if index < parts.heldout else 'train'}-{index:06d}.parquet"
+class Target(NamedTuple):
+    folder: Location
+    rows: int  # About how many it will get.
 
 
-@contextmanager
-def writing(episodes: DataFrame, layout: Layout, parts: Partitioning, folder: Path) -> Iterator[None]:
-    """Writes the accepted rows on entry and Petastorm's metadata on exit, so the block may still refuse."""
-    names = [name for name in episodes.columns if name.rstrip("0123456789") in _COLUMNS]
-    accepted = episodes.where(F.col("rejected").isNull()).select("part", *names)
-    lengths = {
-        "state": len(layout.state),
-        "action": len(layout.action_fields),
-        "candidates": layout.choices * len(layout.action_fields),
+@dataclass
+class Segment:
+    """A Petastorm dataset: all of the logs, or with `logs.time` the episodes that begin on one day."""
+
+    layout: Layout
+    timed: bool
+    parts: list[Part] = field(default_factory=list)
+    tally: Tally = field(default_factory=Tally)
+
+
+def episode_hash(name: Column) -> Column:
+    return F.xxhash64(F.lit(_SALT), name)
+
+
+def write(steps: Steps, targets: Sequence[Target], holdout: float) -> list[Segment]:
+    """A step's column `target` says which it belongs to."""
+    slots: list[Slot] = []
+    owners: list[int] = []
+    plans = []
+    for index, (folder, rows) in enumerate(targets):
+        parts = rows * steps.recipe.row_bytes / _PART_BYTES
+        heldout, training = math.ceil(parts * holdout), math.ceil(parts * (1 - holdout))
+        plans.append([len(slots), heldout, training])
+        for number in range(heldout + training):
+            slots.append(
+                Slot(str(folder), f"{'heldout' if number < heldout else 'train'}-{number:06d}", number < heldout)
+            )
+            owners.append(index)
+
+    plan, draw = literal(plans, "array<array<int>>")[F.col("target")], F.col("draw")
+    held = F.floor(draw * plan[1] / (holdout or 1))
+    later = plan[1] + F.floor((draw - holdout) * plan[2] / (1 - holdout or 1))
+    slot = plan[0] + F.when(draw < holdout, F.least(held, plan[1] - 1)).otherwise(F.least(later, plan[1] + plan[2] - 1))
+    bits = F.shiftrightunsigned(episode_hash(F.col("episode")), 64 - _DRAW_BITS)
+    frame = steps.frame.withColumn("draw", bits / (1 << _DRAW_BITS)).withColumn("slot", slot)
+    # Spark sorts fastest by one number.
+    place = F.shiftleft(F.col("target").cast("long"), _DRAW_BITS) + (draw * (1 << _DRAW_BITS)).cast("long")
+    keys = ["episode", "sequence_number", *["time"] * ("time" in frame.columns)]
+    size = sum(target.rows for target in targets) * steps.recipe.row_bytes
+    frame = frame.repartition(math.ceil(size / _PART_BYTES), "slot").sortWithinPartitions(place, *keys)
+
+    segments = [Segment(steps.recipe.layout, steps.recipe.timed) for _ in targets]
+    for written in gathered(frame, partial(write_parts, recipe=steps.recipe, slots=slots)):
+        segment = segments[owners[written.slot]]
+        segment.parts += filter(None, [written.part])
+        segment.tally.add(written.tally)
+    for target, segment in zip(targets, segments, strict=True):
+        segment.parts.sort(key=lambda part: part.first_draw)
+        if segment.parts:
+            _write_metadata(target.folder, segment.parts)
+    return segments
+
+
+def _write_metadata(folder: Location, parts: Sequence[Part]) -> None:
+    """What `materialize_dataset` would add, without its Spark job to count row groups: each file has one."""
+    with warnings.catch_warnings(action="ignore"):
+        from petastorm.etl.dataset_metadata import ROW_GROUPS_PER_FILE_KEY, UNISCHEMA_KEY
+        from petastorm.unischema import Unischema, UnischemaField
+
+    with (folder / parts[0].name).open("rb") as file:
+        footer = pq.read_metadata(file)
+    schema, fields = footer.schema.to_arrow_schema(), []
+    for index, column in enumerate(schema):
+        kind, shape = column.type, tuple[int, ...]()
+        if pa.types.is_list(kind):
+            kind, shape = kind.value_type, (footer.row_group(0).column(index).num_values // footer.num_rows,)
+        dtype = {pa.string(): np.str_, pa.binary(): np.bytes_}.get(kind) or kind.to_pandas_dtype()
+        fields.append(UnischemaField(column.name, dtype, shape, None, False))
+    metadata = {
+        UNISCHEMA_KEY: pickle.dumps(Unischema("Steps", fields)),
+        ROW_GROUPS_PER_FILE_KEY: json.dumps({part.name: 1 for part in parts}),
     }
-    fields = []
-    for name in names:
-        kind = accepted.schema[name].dataType
-        shape: tuple[int, ...] = ()
-        if isinstance(kind, T.ArrayType):
-            kind, shape = kind.elementType, (lengths.get(name, layout.choices),)
-        fields.append(UnischemaField(name, _NUMPY[kind.simpleString()], shape, None, False))
-
-    spark, url, nested = episodes.sparkSession, f"file://{folder}", folder / "_parts"
-    with warnings.catch_warnings(action="ignore"), materialize_dataset(spark, url, Unischema("Steps", fields)):
-        options = {
-            "parquet.block.size": str(1 << 30),  # Spark would otherwise cut row groups through episodes.
-            "parquet.block.size.row.check.min": "1000",
-            **{f"parquet.enable.dictionary#{name}.list.element": "false" for name in ("state", "candidates")},
-        }
-        accepted.write.options(**options).partitionBy("part").parquet(f"file://{nested}")
-        for directory in nested.glob("part=*"):
-            (file,) = directory.glob("*.parquet")
-            file.rename(folder / part_name(int(directory.name.removeprefix("part=")), parts))
-        shutil.rmtree(nested)
-        yield
+    with (folder / "_common_metadata").open("wb") as file:
+        pq.write_metadata(schema.with_metadata(metadata), file)

@@ -1,4 +1,8 @@
-"""Requests to decisions. This file is copied into each model, so it imports nothing from the package."""
+"""Requests to decisions. This file is copied into each model, so it imports nothing from the package.
+
+Preprocessing reads names, numbers and times with these same functions. Spark's executors import them, so
+the heavier libraries are imported only where they are used.
+"""
 
 import ast
 import base64
@@ -7,23 +11,35 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+import struct
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, date, datetime
+from functools import lru_cache
+from itertools import starmap
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from dateutil import parser
 from numpy.typing import NDArray
-from PIL import Image
-from scipy.special import ndtr, ndtri
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It otherwise reports usage to its makers.
-import onnxruntime
 
 GRAPH, DESCRIPTION = "policy.onnx", "policy.json"
 Array = NDArray[Any]
 Keys = Sequence[str | int]
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "<na>"}
+Requests = Any  # A sequence of mappings, or a pandas data frame.
+MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "<na>"}
+NUMERIC_DATE = re.compile(r"(\d\d?)(?:/|-(?=\d\d?-\d{4}))(\d\d?)[/-](?:\d{4}|\d\d)\b")  # Either may be the day.
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_OTHER_DATE = re.compile(
+    rf"(?i)\d{{4}}([-/.])\d\d?\1\d\d?(\b|T)|\d\d?\.\d\d?\.\d{{4}}\b"
+    rf"|([a-z]+,? )?(\d\d?[ -]{_MONTH}[ -]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})\b"
+)
+_NOT_PLAIN = (LookupError, TypeError, ValueError, OverflowError, struct.error)
 
 
 class RequestError(ValueError):
@@ -40,6 +56,8 @@ def policy_folder(model: Path) -> Path:
 
 class Decider:
     def __init__(self, folder: str | Path, seed: int | None = None, threads: int = 0) -> None:
+        import onnxruntime
+
         self.description = json.loads(Path(folder, DESCRIPTION).read_bytes())
         if self.description["format_version"] > 1:
             raise RequestError(f"the model at {folder} was made by a newer policyloop. Upgrade it.")
@@ -51,23 +69,27 @@ class Decider:
         self._inputs = [each.name for each in self.session.get_inputs()]
         self._state, self._candidate = _Reader(self.layout["state"]), _Reader(self.layout["action_fields"])
         names = self.layout["actions"]
-        self._index = {name: index for index, name in enumerate(names)}
+        self._index = {text(name): index for index, name in enumerate(names)}
         self._spelled = names if self.layout["action_is_text"] else [_unquoted(name) for name in names]
 
     def run(self, **raw: Array) -> list[Array]:
         """The graph's outputs, from raw `state`, `allowed` and `candidates` as a dataset stores them."""
         return list(self.session.run(None, {name: raw[name] for name in self._inputs}))
 
-    def decide(self, requests: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-        if not requests:
+    def decide(self, requests: Requests) -> list[dict[str, Any]]:
+        if not len(requests):
             return []
+        if self.layout.get("dsjson"):
+            events = zip(
+                _column(requests, "c"), _column(requests, "shared"), _column(requests, "candidates"), strict=True
+            )
+            requests = [from_dsjson(c) if isinstance(c, dict) else {"shared": s, "candidates": x} for c, s, x in events]
         inputs, columns = {"state": self._state.read(requests)}, self._state.columns
-        if columns and np.isnan(inputs["state"]).all() and not any(_present(requests, name) for name in columns):
+        if columns and np.isnan(inputs["state"][0, 0]) and _names(requests).keys().isdisjoint(map(fold, columns)):
             raise RequestError(f"the requests have none of the state columns: {', '.join(columns[:20])}")
         if self.layout["pictures"]:
             inputs["pixels"] = self._pixels(requests)
-        decisions = self._amounts(inputs) if self.layout["kind"] == "continuous" else self._choices(requests, inputs)
-        return [{**decision, "model_version": self.description["version"]} for decision in decisions]
+        return self._amounts(inputs) if self.layout["kind"] == "continuous" else self._choices(requests, inputs)
 
     def draw(self, policy: Array) -> tuple[Array, Array]:
         """From the graph's first output, an action for each row, and its probability or density."""
@@ -75,13 +97,15 @@ class Decider:
             edges = policy.cumsum(1, dtype=float)
             picks = (edges <= self.random.random((len(edges), 1)) * edges[:, -1:]).sum(1)
             return picks, policy[np.arange(len(picks)), picks] / edges[:, -1]
+        from scipy.special import ndtr, ndtri
+
         mean, std, low, high = policy.transpose(1, 0, 2)
         below, above = ndtr((low - mean) / std), ndtr((high - mean) / std)
         action = np.clip(mean + std * ndtri(self.random.uniform(below, above)), low, high)
         density = np.exp(-(((action - mean) / std) ** 2) / 2) / (math.sqrt(2 * math.pi) * std * (above - below))
         return action, density.prod(1)
 
-    def _pixels(self, requests: Sequence[Mapping[str, Any]]) -> Array:
+    def _pixels(self, requests: Requests) -> Array:
         """A request gives one picture, or its latest ones, oldest first. The oldest stands in for any it lacks."""
         frames = self.layout["frames"]
         columns: list[Array] = []
@@ -98,37 +122,53 @@ class Decider:
             columns.append(np.array(stacks))
         return np.concatenate(columns, 2).reshape(len(requests), -1, *shape[1:])
 
-    def _choices(self, requests: Sequence[Mapping[str, Any]], inputs: dict[str, Array]) -> list[dict[str, Any]]:
+    def _choices(self, requests: Requests, inputs: dict[str, Array]) -> list[dict[str, Any]]:
         path, parametric = self.layout["allowed_path"], self.layout["kind"] == "parametric"
-        offers: list[Any] = [_listed(offer) for offer in (_follow(requests, path) if path else [None] * len(requests))]
+        offers: list[Any] = [None] * len(requests)
+        if path:
+            offers = [o if type(o) is list else _listed(o) for o in _follow(requests, path)]
         inputs |= self._candidates(offers) if parametric else self._mask(offers)
-        for row in np.flatnonzero(~inputs["allowed"].any(1)):
-            raise RequestError(f"a request allows no action that this model knows: it offers {offers[row]!r:.200}")
+        if path and not (usable := inputs["allowed"].any(1)).all():
+            raise RequestError(
+                f"a request allows no action that this model knows: it offers {offers[usable.argmin()]!r:.200}"
+            )
         policy, *predictions = self.run(**inputs)
         shares, picks = policy / policy.cumsum(1, dtype=float)[:, -1:], self.draw(policy)[0].tolist()
+        names, version, chances = self.layout["actions"], self.description["version"], shares.tolist()
 
-        def by_action(values: list[float], offer: Any) -> list[float] | dict[str, float]:
-            return values[: len(offer)] if parametric else dict(zip(self.layout["actions"], values, strict=True))
-
-        decisions = []
-        for row, (pick, probabilities, offer) in enumerate(zip(picks, shares.tolist(), offers, strict=True)):
+        def by_action(rows: list[list[float]]) -> Sequence[list[float] | dict[str, float]]:
             if parametric:
-                decision = {"action": pick if self.layout["action_is_index"] else offer[pick], "index": pick}
-            else:
-                decision = {"action": self._spelled[pick]}
-            decision |= {"propensity": probabilities[pick], "probabilities": by_action(probabilities, offer)}
-            for predicted in predictions:
-                outcomes = zip(("reward", *self.layout["metrics"]), predicted[row].tolist(), strict=True)
-                decision["predicted"] = {name: by_action(values, offer) for name, values in outcomes}
-            decisions.append(decision)
+                return [row[: len(offer)] for row, offer in zip(rows, offers, strict=True)]
+            return [dict(zip(names, row)) for row in rows]  # noqa: B905  A keyword makes zip twice as slow.
+
+        if not parametric:
+            actions = [self._spelled[pick] for pick in picks]
+        else:
+            actions = picks if self.layout["action_is_index"] else [o[p] for o, p in zip(offers, picks, strict=True)]
+        decisions = [
+            {"action": action, "propensity": chance[pick], "probabilities": named, "model_version": version}
+            for action, pick, chance, named in zip(actions, picks, chances, by_action(chances), strict=True)
+        ]
+        for decision, pick in zip(decisions, picks, strict=True) if parametric else ():
+            decision["index"] = pick
+        for predicted in predictions:
+            for index, name in enumerate(("reward", *self.layout["metrics"])):
+                for decision, values in zip(decisions, by_action(predicted[:, index].tolist()), strict=True):
+                    decision.setdefault("predicted", {})[name] = values
         return decisions
 
     def _mask(self, offers: list[Any]) -> dict[str, Array]:
-        allowed = np.zeros((len(offers), len(self._index)), bool)
-        for row, offer in enumerate(offers):
+        """Requests tend to repeat a few offers, so each is looked up once."""
+        distinct: dict[Any, int] = {}
+        try:
+            rows = [distinct.setdefault(offer if offer is None else tuple(offer), len(distinct)) for offer in offers]
+        except TypeError:
+            raise RequestError("a request's allowed actions must be names, not lists or maps") from None
+        allowed = np.zeros((len(distinct), len(self._index)), bool)
+        for row, offer in enumerate(distinct):
             known = slice(None) if offer is None else [self._index[n] for n in map(text, offer) if n in self._index]
             allowed[row, known] = True
-        return {"allowed": allowed}
+        return {"allowed": allowed[rows]}
 
     def _candidates(self, offers: list[Any]) -> dict[str, Array]:
         counts = np.array([len(offer or ()) for offer in offers])
@@ -144,7 +184,12 @@ class Decider:
         if len({path[0] for path in paths}) == 1:
             paths = [path[1:] for path in paths]
         return [
-            {"action": _nested(paths, a), "propensity": p, "mean": _nested(paths, m)}
+            {
+                "action": _nested(paths, a),
+                "propensity": p,
+                "mean": _nested(paths, m),
+                "model_version": self.description["version"],
+            }
             for a, p, m in zip(action.tolist(), density.tolist(), np.clip(mean, low, high).tolist(), strict=True)
         ]
 
@@ -153,30 +198,81 @@ class _Reader:
     """Records to the floats that preprocessing would store for them."""
 
     def __init__(self, fields: Sequence[Mapping[str, Any]]) -> None:
-        self.paths = [tuple(field["path"]) for field in fields]
-        self.codes = [None if f["levels"] is None else {t: i for i, t in enumerate(f["levels"])} for f in fields]
-        self.lenient = {tuple(field["path"]) for field in fields if field["lenient"]}
-        self.columns = list(dict.fromkeys(str(path[0]) for path in self.paths))
+        self.width, self.columns = len(fields), list(dict.fromkeys(str(field["path"][0]) for field in fields))
+        siblings: dict[tuple[str | int, ...], dict[int, Mapping[str, Any]]] = {}
+        self.categories = []
+        for index, field in enumerate(fields):
+            if field["levels"] is None:
+                siblings.setdefault(tuple(field["path"][:-1]), {})[index] = field
+            else:
+                self.categories.append((index, field["path"], {text(t): i for i, t in enumerate(field["levels"])}))
+        self.numbers = [
+            (parent, _places(list(alike)), _Numbers([*alike.values()])) for parent, alike in siblings.items()
+        ]
+        self.names = [".".join(map(str, field["path"])) for field in fields]
 
-    def read(self, records: Sequence[Mapping[str, Any]]) -> Array:
-        matrix = np.empty((len(self.paths), len(records)), np.float32)
-        parents = {parent: _containers(records, parent) for parent in {path[:-1] for path in self.paths}}
-        for row, path, codes in zip(matrix, self.paths, self.codes, strict=True):
-            values = _children(parents[path[:-1]], path[-1]) if path[:-1] else _column(records, str(path[0]))
-            if codes is not None:
-                row[:] = [_code(value, codes, math.nan) for value in values]
-                continue
-            with np.errstate(over="ignore"):
-                row[:] = [
-                    value if type(value) is float else _number(value, path, path in self.lenient) for value in values
-                ]
-        for field in np.flatnonzero(np.isinf(matrix).any(1)):
-            raise RequestError(f"the feature {'.'.join(map(str, self.paths[field]))!r} is infinite in a request")
-        return np.ascontiguousarray(matrix.T)
+    def read(self, records: Requests) -> Array:
+        matrix = np.empty((len(records), self.width), np.float32)
+        if not len(records):
+            return matrix
+        for parent, places, numbers in self.numbers:
+            matrix[:, places] = numbers.read(_follow(records, parent) if parent else records)
+        for index, path, codes in self.categories:
+            matrix[:, index] = [
+                codes[value] if type(value) is str and value in codes else _code(value, codes)
+                for value in _follow(records, path)
+            ]
+        if np.isinf(matrix).any():
+            raise RequestError(f"the feature {self.names[np.isinf(matrix).any(0).argmax()]!r} is infinite in a request")
+        return matrix
+
+
+def _places(indices: list[int]) -> slice | Array:
+    return slice(indices[0], indices[-1] + 1) if indices[-1] - indices[0] == len(indices) - 1 else np.array(indices)
+
+
+class _Numbers:
+    """The numeric fields of one record, map or list. Where all are there as numbers, they are copied in one call."""
+
+    def __init__(self, fields: Sequence[Mapping[str, Any]]) -> None:
+        self.fields, keys = fields, [field["path"][-1] for field in fields]
+        self.top, self.is_set = len(fields[0]["path"]) == 1, bool(fields[0].get("member"))
+        self.place = {fold(key) if self.top else key: index for index, key in enumerate(keys)}
+        self.pick = itemgetter(*keys, keys[0])  # With one key, it would give no tuple.
+        self.pack = struct.Struct(f"={len(keys) + 1}f").pack
+
+    def read(self, containers: Requests) -> Array:
+        if _is_frame(containers):
+            return np.array([self._series(containers, field) for field in self.fields]).T
+        try:
+            packed = b"".join(starmap(self.pack, map(self.pick, containers)))
+        except _NOT_PLAIN:
+            packed = b"".join(map(self._packed, containers))
+        return np.frombuffer(packed, np.float32).reshape(len(containers), -1)[:, :-1]
+
+    def _series(self, frame: Any, field: Mapping[str, Any]) -> Array:
+        name = field["path"][0] if field["path"][0] in frame else _names(frame).get(fold(field["path"][0]))
+        values = np.full(len(frame), np.nan) if name is None else frame[name].to_numpy()
+        with np.errstate(over="ignore"):
+            return np.array(
+                values if values.dtype.kind in "fiub" else [number(x, field) for x in frame[name]], np.float32
+            )
+
+    def _packed(self, given: Any) -> bytes:
+        row, items = [math.nan] * (len(self.fields) + 1), _container(given) or {}
+        for key, value in dict.fromkeys(map(text, items.values()), 1.0).items() if self.is_set else items.items():
+            if (index := self.place.get(fold(key) if self.top else key)) is not None:
+                row[index] = value if type(value) is float else number(value, self.fields[index])
+        try:
+            return self.pack(*row)
+        except OverflowError:
+            return self.pack(*(math.inf if abs(value) > 3.4e38 else value for value in row))
 
 
 def read_picture(value: Any, shape: tuple[int, ...] | None = None) -> Array:
     """[C, H, W] bytes, from PNG or JPEG (as bytes or base64), or from nested arrays [H, W] or [H, W, C]."""
+    from PIL import Image
+
     try:
         if isinstance(value, str | bytes | bytearray):
             data = base64.b64decode(value.rpartition(",")[2]) if isinstance(value, str) else value
@@ -203,6 +299,8 @@ def read_picture(value: Any, shape: tuple[int, ...] | None = None) -> Array:
 
 def png(pixels: Array) -> bytes:
     """From [H, W] or [H, W, C] bytes."""
+    from PIL import Image
+
     file = io.BytesIO()
     Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).save(file, "PNG")
     return file.getvalue()
@@ -213,21 +311,35 @@ def _stacked(value: Any) -> Array:
     return np.stack([_stacked(part) for part in value]) if nested else np.asarray(value)
 
 
+@lru_cache(1 << 16)
+def fold(name: str) -> str:
+    """A column's name, whatever its letter case and the spaces around it."""
+    return unicodedata.normalize("NFC", name).strip().casefold()
+
+
 def text(value: Any) -> str | None:
-    """A name as preprocessing spells it."""
+    """A name or a category, spelled one way."""
     if isinstance(value, str):
-        return value or None
+        return unicodedata.normalize("NFC", value).replace("\xa0", " ").strip() or None
     if _absent(value):
         return None
     if isinstance(value, bool | np.bool_):
         return str(value).lower()
-    return str(int(value)) if isinstance(value, float | np.floating) and float(value).is_integer() else str(value)
+    if isinstance(value, float | np.floating):
+        return str(int(value)) if float(value).is_integer() else _shortest(float(value))
+    return str(value)
 
 
-def _code(value: Any, codes: Mapping[str, int], missing: float) -> float:
+def _shortest(value: float) -> str:
+    """A float32 0.1 reaches Python as 0.10000000149011612."""
+    single = np.float32(value) if abs(value) < 3e38 else np.float32(0)
+    return str(single if float(single) == value else value)
+
+
+def _code(value: Any, codes: Mapping[str | None, int]) -> float:
     """-1 for a name that is not known. A CSV cell may spell a number or a boolean as 3.0 or True."""
     if (name := text(value)) is None:
-        return missing
+        return math.nan
     if name not in codes and re.fullmatch(r"(?i)true|false|-?\d+\.0+", name):
         name = name.lower().partition(".")[0]
     return codes.get(name, -1)
@@ -241,57 +353,110 @@ def _absent(value: Any) -> bool:
     )
 
 
-def _number(value: Any, path: Keys, lenient: bool) -> float:
+def number(value: Any, field: Mapping[str, Any]) -> float:
+    """NaN if it is missing. Times are in seconds."""
     try:
         if isinstance(value, str):
             word = value.strip().lower()
-            if word in _MISSING or word in ("true", "false"):
-                return math.nan if word in _MISSING else float(word == "true")
-            if word[4:5] != "-" or "e" in word:
-                return float(word)
-            value = datetime.fromisoformat(value.strip())
+            if word in MISSING or word in ("true", "false"):
+                return math.nan if word in MISSING else float(word == "true")
+            moment = instant(value.strip(), field.get("dates"))
+            return float(word) if moment is None else moment
         if _absent(value):
             return math.nan
         if isinstance(value, date):
-            moment = value if isinstance(value, datetime) else datetime(value.year, value.month, value.day)
-            return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+            return _seconds(value if isinstance(value, datetime) else datetime(value.year, value.month, value.day))
         return float(value)
-    except (TypeError, ValueError):
-        if lenient:
+    except (TypeError, ValueError, OverflowError):
+        if field["lenient"]:
             return math.nan
-        raise RequestError(f"the feature {'.'.join(map(str, path))!r} must be a number, not {value!r:.80}") from None
+        wanted = "a time such as 2025-01-31T12:00:00Z" if field.get("dates") else "a number"
+        raise RequestError(
+            f"the feature {'.'.join(map(str, field['path']))!r} must be {wanted}, not {value!r:.80}"
+        ) from None
 
 
-def _spelling(records: Sequence[Mapping[str, Any]], name: str) -> str:
+def instant(spelled: str, order: str | None) -> float | None:
+    """Seconds since 1970, in UTC unless it gives a zone. None if it is no time, or if `order` cannot settle it."""
+    numeric = NUMERIC_DATE.match(spelled)
+    if not (numeric or _OTHER_DATE.match(spelled)):
+        return None
+    with suppress(ValueError):
+        return _seconds(datetime.fromisoformat(spelled))
+    day_first = not spelled[:4].isdigit()
+    if numeric:
+        first, second = map(int, numeric.groups())
+        if order not in ("day_first", "month_first") and first != second and max(first, second) <= 12:
+            return None
+        day_first = order == "day_first" or (order != "month_first" and first > 12)
+        if (second if day_first else first) > 12:  # dateutil would swap them.
+            return None
+    try:
+        # It reads UTC+2 as POSIX does, two hours behind.
+        return _seconds(parser.parse(re.sub(r"(UTC|GMT)(?=[+-])", "", spelled), dayfirst=day_first, tzinfos=_offset))
+    except (ValueError, OverflowError):
+        return None
+
+
+def _offset(name: str | None, offset: int | None) -> int | None:
+    if name and offset is None:
+        raise ValueError(f"{name} names several zones")
+    return offset
+
+
+def _seconds(moment: datetime) -> float:
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+def from_dsjson(context: Mapping[str, Any]) -> dict[str, Any]:
+    """The `c` of a Vowpal Wabbit event, as `shared` features and `candidates`, each named after its namespace."""
+
+    def features(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, Mapping):
+            for key, item in value.items():
+                yield from () if key.startswith("_") else features(item, f"{name}.{key}" if name else key)
+        elif isinstance(value, list):  # Of parts of one namespace, or of numbers.
+            for position, item in enumerate(value):
+                yield from features(item, name if isinstance(item, Mapping) else f"{name}.{position}")
+        else:
+            yield name.casefold(), value
+
+    shared, *candidates = (
+        dict(features(each, "")) or {"constant": 1} for each in (context, *context.get("_multi", ()))
+    )
+    return {"shared": shared, "candidates": candidates}
+
+
+def _is_frame(records: Requests) -> bool:
+    return hasattr(records, "columns")
+
+
+def _names(records: Requests) -> dict[str, Any]:
+    """Every column, by its folded name."""
+    names = records.columns if _is_frame(records) else set().union(*records)
+    return {fold(str(name)): name for name in names}
+
+
+def _column(records: Requests, name: str) -> list[Any]:
     """As in the logs, a column's letter case does not matter."""
-    if not records or name in records[0]:
-        return name
-    keys = {key for record in records for key in record}
-    return name if name in keys else next((k for k in keys if str(k).strip().casefold() == name.casefold()), name)
+    if _is_frame(records):
+        spelled = name if name in records else _names(records).get(fold(name))
+        return [None] * len(records) if spelled is None else list(records[spelled].tolist())
+    return [record[name] if name in record else record.get(_names([record]).get(fold(name))) for record in records]
 
 
-def _present(records: Sequence[Mapping[str, Any]], name: str) -> bool:
-    return any(_spelling([record], name) in record for record in records)
-
-
-def _column(records: Sequence[Mapping[str, Any]], name: str) -> list[Any]:
-    spelled = _spelling(records, name)
-    return [record.get(spelled) for record in records]
-
-
-def _follow(records: Sequence[Mapping[str, Any]], path: Keys) -> list[Any]:
-    return _children(_containers(records, path[:-1]), path[-1]) if path[:-1] else _column(records, str(path[0]))
-
-
-def _containers(records: Sequence[Mapping[str, Any]], path: Keys) -> list[Any]:
-    return [_container(value) for value in _follow(records, path)] if path else []
+def _follow(records: Requests, path: Keys) -> list[Any]:
+    values = _column(records, str(path[0]))
+    for key in path[1:]:
+        values = [container.get(key) if container else None for container in map(_container, values)]
+    return values
 
 
 def _container(value: Any) -> dict[Any, Any] | None:
     """A map, struct or list, as a dict by key or position."""
     if type(value) is dict and type(next(iter(value), "")) is str:
         return value
-    if isinstance(value, str) and value.strip().lower() not in _MISSING:
+    if isinstance(value, str) and value.strip().lower() not in MISSING:
         value = _unquoted(value)
     elif isinstance(value, str) or _absent(value):
         return None
@@ -302,10 +467,6 @@ def _container(value: Any) -> dict[Any, Any] | None:
     if len(value) and isinstance(value[0], tuple):  # Arrow gives a map as a list of pairs.
         return {str(key): item for key, item in value}
     return dict(enumerate(value.tolist() if isinstance(value, np.ndarray) else value))
-
-
-def _children(containers: list[Any], key: str | int) -> list[Any]:
-    return [container.get(key) if container else None for container in containers]
 
 
 def _listed(value: Any) -> list[Any] | None:

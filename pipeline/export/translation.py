@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 
 import numpy as np
-import pandas as pd
 
-from pipeline.export.serving import text
-from pipeline.schema import UNSEEN, Array, Field
+from pipeline.export.serving import number, text
+from pipeline.schema import UNSEEN, Array, Field, Layout
 
 
 def translate(values: Array, stored: Sequence[Field], wanted: Sequence[Field]) -> Array:
     """[..., len(wanted)] from [..., len(stored)], matching fields by path and texts by spelling."""
+    if stored == wanted:
+        return values
     position = {field.path: index for index, field in enumerate(stored)}
     result = np.full((*values.shape[:-1], len(wanted)), np.nan, np.float32)
     for index, field in enumerate(wanted):
@@ -29,5 +30,34 @@ def translate(values: Array, stored: Sequence[Field], wanted: Sequence[Field]) -
 
 def _encode(texts: list[str | None], field: Field) -> Array:
     if field.levels is None:
-        return np.asarray(pd.to_numeric(texts, errors="coerce"))
-    return np.asarray(pd.Index(field.levels).get_indexer(texts))
+        return np.array([number(name, vars(field) | {"lenient": True}) for name in texts])
+    codes = {text(name): code for code, name in enumerate(field.levels)}
+    return np.array([codes.get(name, UNSEEN) for name in texts])
+
+
+def translate_columns(found: dict[str, Array], stored: Layout, wanted: Layout) -> dict[str, Array]:
+    """A segment's columns, in the terms of a layout that has every field and action that its rows have."""
+    found, allows_all = dict(found), found.get("allows_all")
+    if "state" in found:
+        found["state"] = translate(found["state"], stored.state, wanted.state)
+    if "candidates" in found:
+        each = found["candidates"].reshape(len(found["candidates"]), stored.choices, -1)
+        found["candidates"] = translate(each, stored.action_fields, wanted.action_fields)
+    if (stored.actions, stored.choices) == (wanted.actions, wanted.choices):
+        return found
+    ours = theirs = np.arange(min(stored.choices, wanted.choices))
+    if wanted.actions:
+        _, theirs, ours = np.intersect1d(stored.actions, wanted.actions, return_indices=True)
+    for name, values in found.items():
+        if name == "action":
+            numbering = np.zeros(stored.choices, values.dtype)
+            numbering[theirs] = ours
+            found[name] = numbering[values] * found.get("acted", True)
+        elif values.ndim > 1 and name != "state":
+            found[name] = np.full(
+                (len(values), wanted.choices, *values.shape[2:]), np.nan if values.ndim > 2 else 0, values.dtype
+            )
+            found[name][:, ours] = values[:, theirs]
+    if allows_all is not None and "allowed" in found:
+        found["allowed"] |= allows_all[:, None]
+    return found

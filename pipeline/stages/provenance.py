@@ -5,13 +5,13 @@ from hashlib import sha256
 from typing import Any
 
 from pipeline.config import Config
-from pipeline.data.logs import log_files
+from pipeline.data.files import log_files
 
 
 def provenance(config: Config) -> dict[str, Any]:
     logs = config.logs
     key = logs.episode or logs.id
     split_by = [key, logs.derive.get(key)] if key else [logs.state, logs.images, logs.action, logs.reward, logs.derive]
-    files = [mark for file in log_files(logs) for mark in (str(file), f"{file.name} {file.stat().st_size}")]
+    files = [mark for file in log_files(logs) for mark in (file.url, f"{file.name} {file.size}")]
     hashed = [sha256(os.fsencode(mark)).hexdigest()[:16] for mark in files]
     return {"holdout": config.holdout, "split_by": split_by, "log_files": hashed}

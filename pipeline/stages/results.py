@@ -7,6 +7,7 @@ from typing import Any
 
 from pipeline.config import Config
 from pipeline.data.reader import Dataset
+from pipeline.data.summary import describe
 from pipeline.evaluation.sample import LOGGED
 from pipeline.export.model import Model
 from pipeline.stages.plan import Job
@@ -16,16 +17,7 @@ Result = dict[str, Any]
 
 
 def describe_dataset(dataset: Dataset) -> Result:
-    manifest = dataset.manifest
-    rejected = dataset.folder.parent.parent / "rejected" / dataset.folder.name
-    return {
-        "urls": [dataset.url],
-        **manifest.counts,
-        "action_kind": manifest.layout.kind,
-        "rejections": manifest.rejections,
-        "rejected": str(rejected) if manifest.rejections else None,
-        "features_left_out": list(manifest.left_out),
-    }
+    return describe(dataset)
 
 
 def describe_training(job: Job, run_id: str) -> Result:

@@ -12,7 +12,7 @@ from scipy import stats
 from pipeline.config import Config
 from pipeline.config.logs import Logs
 from pipeline.data.reader import Dataset
-from pipeline.data.spark import spark_session
+from pipeline.data.spark import spark_for
 from pipeline.evaluation.bootstrap import Estimate
 from pipeline.evaluation.judge import Map
 from pipeline.rollouts import Rollouts
@@ -59,7 +59,7 @@ def train_online(
     assert online
     keep = online.keep or (1 if "episodes" in job.implementation.batches else online.rounds)
     edges = [job.schedule.steps * turn // online.rounds for turn in range(online.rounds)]
-    with spark_session(config.output / "diagnostics" / "spark.log"):  # Each round's preprocessing borrows it.
+    with spark_for(config):  # Each round's preprocessing borrows it.
         for turn in range(1, online.rounds):
             folder = job.folder / "rounds" / str(turn)
             so_far = replace(job, start=edges[turn - 1], stop=edges[turn], policy=folder / "policy")
@@ -71,7 +71,7 @@ def train_online(
                     collect(rollouts, draft, spread)
             datasets.append(
                 stored_dataset(folder / "dataset")
-                or preprocess(_reading(config, first, rollouts, folder / "logs"), folder / "dataset")
+                or preprocess(_reading(config, first, rollouts, folder / "logs"), folder / "dataset", quiet=True)
             )
     fit(Dataset.joined(datasets[-keep:], first), [replace(job, start=edges[-1])])
 
