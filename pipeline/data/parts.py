@@ -143,6 +143,7 @@ def _set_aside(found: Episodes, slot: Slot) -> dict[str, str]:
         str(reason): json.dumps(
             {name: value for name, value in row.items() if value == value and value not in (np.inf, -np.inf)},
             ensure_ascii=False,
+            separators=(",", ":"),
         )
         for reason, row in examples.to_dict("index").items()
     }
