@@ -48,6 +48,9 @@ class Section(BaseModel):
     def _known_keys(cls, given: object) -> object:
         if isinstance(given, dict) and cls.model_config["extra"] == "forbid":
             refuse_unknown(given, list(cls.model_fields))
+        if isinstance(given, dict):  # A key with no value, as `init` leaves one, is still to be given.
+            needed = {name for name, field in cls.model_fields.items() if field.is_required()}
+            return {key: value for key, value in given.items() if value is not None or key not in needed}
         return {} if given is None else given
 
 

@@ -123,7 +123,7 @@ class Survey:
         if declared == "enum":
             return Field(path, levels, lenient=True)
         given = [text for text in levels if text.lower() not in MISSING]
-        if given and all(map(_is_time, given)):
+        if given and all(map(is_time, given)):
             return Field(path, lenient=bool(declared), dates=date_order(given, day_first, f"the feature {name!r}"))
         return Field(path, levels if not declared and _is_category(name, levels) else None, lenient=bool(declared))
 
@@ -139,7 +139,7 @@ def _may_be_codes(path: Path, values: pa.Array) -> bool:
     )
 
 
-def _is_time(text: str) -> bool:
+def is_time(text: str) -> bool:
     return instant(text, "day_first") is not None or instant(text, "month_first") is not None
 
 

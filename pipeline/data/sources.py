@@ -44,8 +44,7 @@ def read_source(
     """`key` is the setting that holds `source`. In CSV, the columns `ids` stay text."""
     if not source.path:
         return _tidy(_from_catalog(spark, source, key)).withColumn(FILE, F.lit(key))
-    remedy = f"Set {key}.encoding, for example to cp1252 or utf-16."
-    style = Style(source.encoding, source.separator, source.header_line, source.decimal, remedy)
+    style = style_of(source, key)
     groups: dict[str, list[File]] = {}
     for file in files:
         kind = source.format or format_of(file.url)
@@ -63,6 +62,11 @@ def read_source(
             frame = _csv(spark, alike, style, ids) if kind == "csv" else _json(spark, alike, style, kind == "dsjson")
             frames.append(frame)
     return adapted(_union(frames), "dsjson" in groups).drop(LINE)
+
+
+def style_of(source: Source, key: str) -> Style:
+    remedy = f"Set {key}.encoding, for example to cp1252 or utf-16."
+    return Style(source.encoding, source.separator, source.header_line, source.decimal, remedy)
 
 
 def derived(frame: DataFrame, expressions: Mapping[str, str], key: str = "logs") -> DataFrame:

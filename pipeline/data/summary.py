@@ -53,12 +53,12 @@ def in_words(data: Mapping[str, Any]) -> str:
     too_rare = f"; too rare to use: {_some(data['features_left_out'])}" if data["features_left_out"] else ""
     lines = {
         "rows": f"{data['rows']:,}, with {data['transitions']:,} transitions{days}",
-        "episodes": f"{data['episodes']:,}, the longest of {data['longest_episode']:,} rows: {_counted(endings)}",
+        "episodes": f"{data['episodes']:,}, of length up to {data['longest_episode']:,}: {_counted(endings)}",
         "actions": f"{data['action_kind']}, {actions}",
         "propensities": propensities,
         "features": _counted(data["features"]) + too_rare,
         "set aside": _counted(aside)
-        + "".join(f"\n{'':16}{n:,} episodes: {why}" for why, n in data["rejections"].items()),
+        + "".join(f"\n{'':16}{why}: {n:,} of the episodes" for why, n in data["rejections"].items()),
     }
     return "\n".join(f"  {label:14}{text}" for label, text in lines.items())
 
