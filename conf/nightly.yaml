@@ -1,4 +1,4 @@
-# A template for your own logs. docs/config.md lists every setting.
+# A template for your own logs. docs/config.md and docs/operations.md list every setting.
 name: notifications
 output: ../runs/notifications
 gamma: 0.99
@@ -6,6 +6,9 @@ logs:
   path: logs/
   episode: mdp_id
   order: sequence_number
+  time: logged_at
+  window: 30d
+  policy: model_version
   state: [state_features]
   action: action
   allowed: possible_actions
@@ -19,3 +22,5 @@ evaluate:
 promote:
   approval: manual
   guardrails: {unsubscribed: {max_increase: 0.001}}
+nightly:
+  keep: 7

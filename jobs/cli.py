@@ -1,17 +1,20 @@
 """The `policyloop` command. The stack is imported inside each command, so that `--help` is instant."""
 
 import json
-import signal
 import sys
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from pipeline.errors import InputError, PipelineError
+from jobs.init import init
+from jobs.output import one_message, show
+from pipeline.errors import InputError, require
+
+if TYPE_CHECKING:
+    from pipeline.config import Config
 
 app = typer.Typer(
     help="Decision logs in, a provably better policy out.",
@@ -28,41 +31,27 @@ Registry = Annotated[Path | None, typer.Option("--config", help="Look a model UR
 _BATCH = 4096
 
 
-@contextmanager
-def _one_message() -> Iterator[None]:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's stop cleans up as Ctrl-C does.
-    try:
-        yield
-    except PipelineError as error:
-        print(f"error: {error}", file=sys.stderr)
-        raise typer.Exit(error.exit_status) from None
-    except KeyboardInterrupt:
-        print("interrupted: the same command resumes from here", file=sys.stderr)
-        raise typer.Exit(130) from None
+def _load(config: Path, overrides: list[str] | None) -> "Config":
+    from pipeline.config import load_config
+
+    return load_config(config, overrides or ())
 
 
-def _show(produce: Callable[[], dict[str, Any]], as_json: bool) -> None:
-    with _one_message(), redirect_stdout(sys.stderr):
-        result = produce()
-    if as_json:
-        print(json.dumps(result, allow_nan=False))
-    else:
-        from pipeline.report.summary import print_summary
+def _drive(action: str, config: Path, overrides: list[str] | None, *arguments: object) -> dict[str, Any]:
+    loaded = _load(config, overrides)  # First, so that a mistake in it is reported before the stack is imported.
+    from pipeline import driver
 
-        print_summary(result)
+    return dict(getattr(driver, action)(loaded, *arguments))
 
 
-def _up_to(stage: Literal["preprocess", "train", "evaluate", "promote"]) -> Callable[..., None]:
+def _and(overrides: list[str] | None, settings: dict[str, str | None]) -> list[str]:
+    """Options that stand for settings."""
+    return [*(overrides or ()), *(f"{key}={json.dumps(value)}" for key, value in settings.items() if value is not None)]
+
+
+def _up_to(stage: str) -> Any:
     def command(config: ConfigFile, overrides: Overrides = None, date: Date = None, as_json: AsJson = False) -> None:
-        def produce() -> dict[str, Any]:
-            from pipeline.config import load_config
-
-            loaded = load_config(config, [*(overrides or ()), *[f"date={date}"] * bool(date)])
-            from pipeline import driver
-
-            return driver.run(loaded, stage)
-
-        _show(produce, as_json)
+        show(lambda: _drive("run", config, _and(overrides, {"date": date}), stage), as_json)
 
     return command
 
@@ -72,6 +61,7 @@ app.command("preprocess", help="Turn the logs into a Petastorm dataset.")(_up_to
 app.command("train", help="Go as far as training the candidates.")(_up_to("train"))
 app.command("evaluate", help="Go as far as the verdicts and the report; promote nothing.")(_up_to("evaluate"))
 app.command("promote", help="Act on the verdicts, first running any stage that has not run.")(_up_to("promote"))
+app.command()(init)
 
 
 @app.command()
@@ -87,16 +77,25 @@ def demo(
 
         return run_demo(output, overrides or ())
 
-    _show(produce, as_json)
+    show(produce, as_json)
 
 
-def _model_folder(model: str, config: Path | None, scratch: Path) -> Path:
-    if ":/" not in model:
-        return Path(model).absolute()
-    from pipeline.config import load_config
-    from pipeline.tracking import fetch_model, tracking_uri
+@contextmanager
+def _model_folder(model: str, config: Path | None) -> Iterator[Path]:
+    from pipeline.locations import in_mlflow, locate
+    from pipeline.storage import local_copy, stored
 
-    return fetch_model(model, tracking_uri(load_config(config) if config else None), scratch)
+    if in_mlflow(model):
+        from pipeline.tracking.models import downloaded
+        from pipeline.tracking.store import session, tracking_uri
+
+        uri = tracking_uri(_load(config, None) if config else None)
+        with session(uri), downloaded(model, uri) as folder:
+            yield folder
+    else:
+        require(stored(locate(model)), f"there is no policyloop model at {locate(model)}")
+        with local_copy(locate(model)) as folder:
+            yield folder
 
 
 @app.command()
@@ -115,11 +114,10 @@ def collect(
     def produce() -> dict[str, Any]:
         from pipeline import driver
 
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = _model_folder(model, config, Path(scratch)) if model else None
+        with _model_folder(model, config) if model else nullcontext() as folder:
             return driver.collect(simulator, output, folder, episodes, seed, workers)
 
-    _show(produce, as_json)
+    show(produce, as_json)
 
 
 @app.command()
@@ -133,8 +131,7 @@ def predict(
     from pipeline.export.requests import read_requests
     from pipeline.export.serving import Decider, RequestError, policy_folder
 
-    with _one_message(), tempfile.TemporaryDirectory() as scratch:
-        folder = _model_folder(model, config, Path(scratch))
+    with one_message(), _model_folder(model, config) as folder:
         records = read_requests(requests)
         try:
             decider = Decider(policy_folder(folder), seed)
@@ -156,20 +153,72 @@ def approve(
     as_json: AsJson = False,
 ) -> None:
     """Make the challenger champion, unless the champion has changed since it was judged."""
-    from pipeline import driver
-    from pipeline.config import load_config
+    show(lambda: _drive("approve", config, overrides, version), as_json)
 
-    _show(lambda: driver.approve(load_config(config, overrides or ()), version), as_json)
+
+@app.command()
+def rollback(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Go back to the previous champion. The model that is rolled back is not promoted again."""
+    show(lambda: _drive("rollback", config, overrides), as_json)
+
+
+@app.command()
+def status(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Show the champion, whether each has delivered, and how the latest runs ended."""
+    show(lambda: _drive("status", config, overrides), as_json)
+
+
+@app.command()
+def submit(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    date: Date = None,
+    address: Annotated[str | None, typer.Option(help="Ray's dashboard. Default: cluster.ray, or RAY_ADDRESS.")] = None,
+    wait: Annotated[bool, typer.Option(help="Follow the job's log, and exit as it does.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Send the run, with this code, to a Ray cluster."""
+
+    def produce() -> dict[str, Any]:
+        from pipeline.cluster import submit as jobs_api
+        from pipeline.config import read_config
+
+        given = read_config(config, _and(overrides, {"date": date, "cluster.ray": address}))
+        return jobs_api.submit(given, config.absolute().parent, Path(__file__).parent, wait=wait)
+
+    show(produce, as_json)
+
+
+@app.command()
+def schedule(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    kind: Annotated[Literal["cron", "kubernetes", "airflow"], typer.Option("--format", "--for")] = "cron",
+    at: Annotated[str, typer.Option(help="A cron expression.")] = "0 3 * * *",
+    image: Annotated[str | None, typer.Option(help="For Kubernetes: the image built from the Dockerfile.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print a cron line, a Kubernetes CronJob or an Airflow DAG that runs this config nightly."""
+    from pipeline.config import read_config
+    from pipeline.operations.kubernetes import kubernetes
+    from pipeline.operations.schedule import airflow, cron
+
+    with one_message():
+        loaded = _load(config, overrides)
+        if kind == "kubernetes":
+            entry = kubernetes(loaded, read_config(config, overrides or ()), at, image)
+        else:
+            entry = (cron if kind == "cron" else airflow)(loaded, config, overrides or (), at)
+    sys.stdout.write(json.dumps({"format": kind, "entry": entry}) + "\n" if as_json else entry)
 
 
 @app.command()
 def ui(config: ConfigFile, overrides: Overrides = None, host: str = "127.0.0.1", port: int = 5000) -> None:
     """Serve the MLflow UI for this config's runs."""
-    from pipeline.config import load_config
-    from pipeline.tracking import serve_ui
+    from pipeline.tracking.ui import serve_ui
 
-    with _one_message():
-        serve_ui(load_config(config, overrides or ()), host, port)
+    with one_message():
+        serve_ui(_load(config, overrides), host, port)
 
 
 def main(*command: str) -> None:

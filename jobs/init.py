@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from jobs.output import one_message
+
 
 def init(
     logs: Annotated[str, typer.Argument(metavar="LOGS", help="A file, folder, glob or URL.")],
@@ -16,9 +18,7 @@ def init(
     as_json: Annotated[bool, typer.Option("--json", help="Print the config, its questions and its warnings.")] = False,
 ) -> None:
     """Look at logs, and print a commented config for them."""
-    from jobs.cli import _one_message
-
-    with _one_message(), redirect_stdout(sys.stderr):
+    with one_message(), redirect_stdout(sys.stderr):
         from pipeline.stages.init import init as propose
 
         result = propose(logs, settings or ())

@@ -31,6 +31,11 @@ def require(holds: bool, message: str) -> None:
         raise InputError(message)
 
 
+def is_full_disk(error: BaseException) -> bool:
+    """By its words, since Spark, SQLite and Ray each wrap the system's error in their own."""
+    return any(sign in str(error) for sign in ("No space left on device", "Disk quota exceeded", "disk is full"))
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists some."""
     names = list(known)

@@ -27,3 +27,8 @@ def locate(given: object, base: Path = Path()) -> UPath:
         raise InputError(f"cannot use {scheme}:// URLs: {error}") from None
     # Other processes write here too, so a cached listing would be wrong.
     return UPath(text.rstrip("/"), use_listings_cache=False)
+
+
+def in_mlflow(model: str) -> bool:
+    """Whether a reference to a model is for MLflow to resolve, rather than a location."""
+    return model.startswith(("models:/", "runs:/", "mlflow-artifacts:/", "dbfs:/", "http://", "https://"))

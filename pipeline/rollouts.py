@@ -23,8 +23,9 @@ from ray.tune.registry import register_env
 from pipeline.errors import InputError, require
 from pipeline.export.model import Model
 from pipeline.export.serving import Decider, png
+from pipeline.locations import locate
 from pipeline.schema import Array, Layout
-from pipeline.storage import atomically
+from pipeline.storage import Location, atomically
 
 # RLlib warns of its own use of a deprecated argument each time it builds a module.
 logging.getLogger("ray._common.deprecation").setLevel(logging.ERROR)
@@ -48,9 +49,10 @@ class PolicyModule(TorchRLModule):
             isinstance(space, gym.spaces.Discrete) or (isinstance(space, gym.spaces.Box) and space.is_bounded()),
             f"the simulator's actions must be Discrete or a bounded Box, not {space}.",
         )
-        self.decider = Decider(Model(Path(folder)).folder, seed, threads=1) if folder else None
-        if folder:
-            self.layout = Model(Path(folder)).layout
+        model = Model(locate(folder)) if folder else None
+        self.decider = model and Decider(model.folder, seed, threads=1)
+        if model:
+            self.layout = model.layout
             _check_fit(self.layout, self.observation_space, space)
 
     def _forward(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
@@ -124,7 +126,7 @@ class Rollouts:
     """Episodes of one policy, in pieces that workers can run apart. The result ignores how many there are."""
 
     simulator: str  # A Gymnasium id, or "module:id".
-    model: Path | None  # None is a uniform policy.
+    model: Location | None  # None is a uniform policy.
     episodes: int
     seed: int
 
@@ -137,7 +139,7 @@ class Rollouts:
     def rewards(self, piece: int) -> list[Array]:
         return [np.asarray(episode.get_rewards(), float) for episode in self._sample(piece)]
 
-    def write(self, folder: Path, piece: int) -> list[Array]:
+    def write(self, folder: Location, piece: int) -> list[Array]:
         """One Parquet file, in which each episode ends in a marker row. Returns the rewards."""
         label = Model(self.model).description["version"] if self.model else "uniform"
         name, rows, episodes = f"{label}-{self.seed}-{piece}", [], self._sample(piece)

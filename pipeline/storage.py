@@ -12,14 +12,14 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 from pipeline.errors import Damaged, require
 
 if TYPE_CHECKING:  # Learners write checkpoints on machines that have only torch.
     from upath import UPath
 
-Location: TypeAlias = "Path | UPath"  # A local `UPath` is a `Path`.
+Location: TypeAlias = Union[Path, "UPath"]  # A local `UPath` is a `Path`.
 FORMAT_VERSION = 1
 
 
@@ -110,6 +110,11 @@ def _clear(path: "UPath") -> None:
         path.fs.rm(path.path, recursive=True)
 
 
+def read_bytes(path: Location) -> bytes:
+    """In one request. An object's own `read_bytes` takes several, and fails if it is replaced between them."""
+    return path.read_bytes() if isinstance(path, Path) else bytes(path.fs.cat_file(path.path))
+
+
 def write_json(path: Location, record: dict[str, Any]) -> None:
     with atomically(path) as draft:
         draft.write_text(json.dumps({"format_version": FORMAT_VERSION, **record}, allow_nan=False), "utf-8")
@@ -117,12 +122,19 @@ def write_json(path: Location, record: dict[str, Any]) -> None:
 
 def read_json(path: Location) -> dict[str, Any]:
     try:
-        record: dict[str, Any] = json.loads(path.read_bytes())
+        record: dict[str, Any] = json.loads(read_bytes(path))
         version = record.pop("format_version")
-    except (ValueError, KeyError):
+    except (ValueError, KeyError, AttributeError, TypeError):
         raise Damaged(f"{path} is damaged.") from None
     check_format(version, path)
     return record
+
+
+def read_record(path: Location) -> dict[str, Any] | None:
+    """For what can be made again: None if it is missing or damaged."""
+    with suppress(FileNotFoundError, Damaged):
+        return read_json(path)
+    return None
 
 
 def check_format(version: int, path: Location) -> None:

@@ -1,10 +1,13 @@
+import os
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 import pipeline  # noqa: F401  Turns MLflow's telemetry off before any test imports it.
+from tests.servers import free_port, s3_server, s3_variables
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Test files run side by side, and idle threads spin.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -25,7 +28,7 @@ def spark(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def ray_cluster(tmp_path_factory):
-    from pipeline.cluster import embedded_ray
+    from pipeline.cluster.embedded import embedded_ray
     from pipeline.processes import environment
 
     # Workers unpickle functions from the tests and the benchmarks.
@@ -34,3 +37,13 @@ def ray_cluster(tmp_path_factory):
         embedded_ray(3, tmp_path_factory.mktemp("ray") / "logs"),
     ):
         yield
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    """A bucket's URL, on a real S3 server that this process and its children are pointed at."""
+    port = free_port()
+    for name, value in s3_variables(port).items():
+        monkeypatch.setenv(name, value)
+    with s3_server(port) as bucket:
+        yield bucket

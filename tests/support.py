@@ -1,17 +1,25 @@
 import json
+import os
+import re
 import subprocess
 import sys
+import uuid
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
+import yaml
 
 from benchmarks.problems import DATA
 from pipeline.core.trajectory import StepType, Trajectory
+from pipeline.demo import simulator
 from pipeline.evaluation.page import Page
 from pipeline.schema import Batch, Ending, Observation, Rows
 
+DEMO = Path(simulator.__file__).with_name("notifications.yaml")
 POLICYLOOP = str(Path(sys.executable).with_name("policyloop"))
 # Each case names its source: ReAgent, TF-Agents, PI-SAC, PANDROIDE, a paper, or none where it is our own.
 _CASES = json.loads(Path(__file__).with_name("reference_values.json").read_text())
@@ -104,3 +112,37 @@ def write_lines(path, records):
 
 def policyloop(*arguments, **options):
     return subprocess.run([POLICYLOOP, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options)
+
+
+def marked():
+    """An environment without the switches that this process has set, and a way to list what inherits it."""
+    mark = uuid.uuid4().hex
+    clean = {
+        k: v
+        for k, v in os.environ.items()
+        if not re.match("ORT_|RAY_|SPARK_|PYSPARK_|MLFLOW_|GLOO_|PYTEST_|DO_NOT_TRACK|CI$", k)
+    }
+
+    def survivors():
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                found += [process] * (process.environ().get("TEST_MARK") == mark)
+        return found
+
+    return clean | {"TEST_MARK": mark}, survivors
+
+
+def small_config(folder, train, **more):
+    """Simulated logs, and one small candidate that they suffice to promote."""
+    simulator.simulate(6000, seed=0).to_parquet(folder / "logs.parquet")
+    demo = yaml.safe_load(DEMO.read_text())
+    candidate = {"name": "q", "algorithm": "dqn", "hidden": [64], "learning_rate": 0.003, "batch_size": 128}
+    config = {
+        "name": demo["name"],
+        "output": "out",
+        "logs": demo["logs"],
+        "train": {"candidates": [candidate], **train},
+    }
+    (folder / "config.yaml").write_text(yaml.safe_dump(config | more))
+    return folder / "config.yaml"

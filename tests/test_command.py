@@ -6,22 +6,21 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
+import sysconfig
 import time
-import urllib.request
-import uuid
-from contextlib import suppress
+import venv
 from pathlib import Path
 
 import mlflow
 import pandas as pd
-import psutil
 import pytest
+import requests
 
 from pipeline.demo import simulator
-from tests.support import POLICYLOOP, close, policyloop
+from tests.servers import free_port, in_chromium, listening, running
+from tests.support import POLICYLOOP, close, marked, policyloop
 
 ISOLATED = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 CAN_TRACE = (
@@ -30,29 +29,44 @@ CAN_TRACE = (
 )
 
 
-def marked():
-    """An environment without the switches that this process has set, and a way to list what inherits it."""
-    mark = uuid.uuid4().hex
-    clean = {
-        k: v
-        for k, v in os.environ.items()
-        if not re.match("ORT_|RAY_|SPARK_|PYSPARK_|MLFLOW_|GLOO_|PYTEST_|DO_NOT_TRACK|CI$", k)
-    }
-
-    def survivors():
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                found += [process] * (process.environ().get("TEST_MARK") == mark)
-        return found
-
-    return clean | {"TEST_MARK": mark}, survivors
+def environment_without_the_package(folder):
+    """Its Python. It borrows the dependencies, but a folder added to the path does not bring an editable install."""
+    venv.create(folder, symlinks=True)
+    next(folder.glob("lib/*/site-packages")).joinpath("borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    assert subprocess.run([folder / "bin/python", "-I", "-c", "import pipeline"], capture_output=True).returncode
+    return folder / "bin/python"
 
 
 @pytest.fixture(scope="module")
-def demo(tmp_path_factory):
-    """Two workers, so that they have to meet; under strace, in a network namespace with only loopback."""
-    folder, (env, survivors) = tmp_path_factory.mktemp("demo"), marked()
+def installed(tmp_path_factory):
+    """The command, outside the checkout: from a wheel, and from a git URL."""
+    folder, checkout = tmp_path_factory.mktemp("installed"), Path(__file__).parents[1]
+    for name in ("pipeline", "jobs"):
+        shutil.copytree(checkout / name, folder / "source" / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.cfg", "pyproject.toml", "requirements.txt", "README.md", ".gitignore"):
+        shutil.copy(checkout / name, folder / "source")
+    commit = "git init -q && git add . && git -c user.name=a -c user.email=a@example.com commit -qm all"
+    subprocess.run(commit, shell=True, cwd=folder / "source", check=True)
+
+    def pip(python, *arguments):
+        offline = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--disable-pip-version-check"]
+        subprocess.run([python, "-I", "-m", "pip", *arguments, *offline], check=True)
+
+    pip(sys.executable, "wheel", folder / "source", "--wheel-dir", folder)
+    for name, source in (("wheel", next(folder.glob("*.whl"))), ("git", f"git+file://{folder}/source")):
+        pip(environment_without_the_package(folder / name), "install", "--ignore-installed", source)
+    return folder
+
+
+def outside_the_checkout():
+    env, survivors = marked()
+    return {name: value for name, value in env.items() if name != "PYTHONPATH"}, survivors
+
+
+@pytest.fixture(scope="module")
+def demo(installed, tmp_path_factory):
+    """From the wheel. Two workers, so that they have to meet; under strace, in a network with only loopback."""
+    folder, (env, survivors) = tmp_path_factory.mktemp("demo"), outside_the_checkout()
     trace = [
         *ISOLATED,
         "strace",
@@ -66,11 +80,20 @@ def demo(tmp_path_factory):
         "-o",
         folder / "trace",
     ]
-    command = [*trace * CAN_TRACE, POLICYLOOP, "demo", "train.workers=2", "--json", "--output", folder]
-    done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=600)
+    command = [
+        *trace * CAN_TRACE,
+        installed / "wheel/bin/policyloop",
+        "demo",
+        "train.workers=2",
+        "--json",
+        "--output",
+        folder,
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, env=env, cwd=installed / "wheel", timeout=600)
     assert done.returncode == 0, done.stderr
     assert not survivors()
-    assert len(done.stderr.splitlines()) == 6, done.stderr
+    assert not [*installed.glob("wheel/ml*")]  # MLflow's defaults are in the working folder.
+    assert len(done.stderr.splitlines()) == 12, done.stderr
     return folder, json.loads(done.stdout)
 
 
@@ -80,6 +103,19 @@ def test_the_demo_promotes_a_policy_that_is_truly_better(demo):
     estimate = next(policy["estimate"] for policy in result["policies"] if policy["name"] == champion)
     assert result["outcome"] == "promoted"
     assert truth["logged"] < estimate["low"] < truth[champion] < estimate["high"]
+
+
+def test_a_git_install_is_the_same_as_the_wheel(installed, demo):
+    """What is stored is keyed by the code, so only the same code finds nothing to do."""
+    folder, result = demo
+    files = [
+        {file.relative_to(root): file.read_bytes() for file in root.glob("[pj]*[!o]/**/*.*") if file.suffix != ".pyc"}
+        for root in sorted(installed.glob("*/lib/*/site-packages"))
+    ]
+    assert files[0] == files[1] and Path("pipeline/report/report.css") in files[0]
+    command = [installed / "git/bin/policyloop", "demo", "train.workers=2", "--json", "--output", folder]
+    again = json.loads(subprocess.check_output(command, env=outside_the_checkout()[0], cwd=installed / "git"))
+    assert (again["outcome"], again["true_values"]) == ("unchanged", result["true_values"])
 
 
 @pytest.mark.skipif(not CAN_TRACE, reason="needs strace and network namespaces")
@@ -118,49 +154,49 @@ def test_predict_by_folder_and_by_uri(demo, tmp_path):
     assert (missing.returncode, missing.stderr) == (2, f"error: there is no policyloop model at {tmp_path}\n")
 
 
-def test_the_model_loads_in_mlflow_without_the_package(demo):
-    folder, result = demo
-    script = """
-import json, sys
-sys.modules.update(dict.fromkeys(["pipeline", "jobs", "ray", "pyspark", "petastorm"]))
-import mlflow.pyfunc, pandas
-print(json.dumps(mlflow.pyfunc.load_model(sys.argv[1]).predict(pandas.read_json(sys.argv[2], lines=True))))
-"""
-    done = subprocess.run(
-        [sys.executable, "-c", script, result["champion"]["model"], folder / "requests.jsonl"],
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    policy = pd.DataFrame(decision["probabilities"] for decision in json.loads(done.stdout))
-    close(simulator.true_value(policy.to_numpy(), 0.99), result["true_values"][result["champion"]["candidate"]])
+def test_mlflow_serves_the_champion_without_the_package(demo, tmp_path):
+    (_, result), port, python = demo, free_port(), environment_without_the_package(tmp_path / "venv")
+    script = python.with_name("uvicorn")  # MLflow starts it by name.
+    script.write_text(f"#!{python}\nimport uvicorn; uvicorn.main()")
+    script.chmod(0o755)
+    env = outside_the_checkout()[0] | {
+        "MLFLOW_TRACKING_URI": result["tracking_uri"],
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+    }
+    env["PATH"] = f"{python.parent}:/usr/bin:/bin"
+    serve = ["models", "serve", "-m", "models:/notifications@champion", "--env-manager", "local", "--port", port]
+    states = simulator.STATES
+    bodies = {
+        "dataframe_records": simulator.requests(),
+        "dataframe_split": states.to_dict("split", index=False),
+        "inputs": simulator.requests(),
+        "instances": simulator.requests(),
+    }
+    with running(python, "-m", "mlflow", *serve, log=tmp_path / "log", env=env, cwd=tmp_path) as server:
+        listening(port, server)
+        answers = [requests.post(f"http://127.0.0.1:{port}/invocations", json={k: body}) for k, body in bodies.items()]
+        refused = requests.post(f"http://127.0.0.1:{port}/invocations", json={"dataframe_records": [{"fatigue": "x"}]})
+    for answer in answers:
+        assert answer.ok, answer.text
+        decisions = answer.json()["predictions"]
+        assert all(d["propensity"] == d["probabilities"][d["action"]] > 0 for d in decisions)
+        policy = pd.DataFrame(decision["probabilities"] for decision in decisions)
+        close(simulator.true_value(policy.to_numpy(), 0.99), result["true_values"][result["champion"]["candidate"]])
+    assert (refused.status_code, "must be a number" in refused.text) == (400, True)
 
 
-def test_the_ui_serves_the_report_on_loopback(demo):
-    folder, result = demo
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    env, survivors = marked()
-    server = subprocess.Popen(
-        [POLICYLOOP, "ui", folder / "config.yaml", "--port", str(port)],
-        env=env,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )
-    url, page = f"http://127.0.0.1:{port}/get-artifact?path=report.html&run_uuid={result['run_id']}", None
-    try:
-        for _ in range(300):
-            with suppress(OSError):
-                page = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url).read()
-                break
-            time.sleep(0.2)
-        assert page == Path(result["report"]).read_bytes()
-        assert {c.laddr.ip for process in survivors() for c in process.net_connections() if c.status == "LISTEN"} == {
-            "127.0.0.1"
-        }
-    finally:
-        os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
+def test_the_ui_shows_the_runs_and_the_report_on_loopback(demo, tmp_path):
+    (folder, result), port, (env, survivors) = demo, free_port(), marked()
+    with running(POLICYLOOP, "ui", folder / "config.yaml", "--port", port, log=tmp_path / "log", env=env) as server:
+        listening(port, server)
+        site = f"http://127.0.0.1:{port}"
+        report = requests.get(f"{site}/get-artifact?path=report.html&run_uuid={result['run_id']}")
+        assert report.content == Path(result["report"]).read_bytes()
+        connections = [each for process in survivors() for each in process.net_connections()]
+        assert {each.laddr.ip for each in connections if each.status == "LISTEN"} == {"127.0.0.1"}
+        page = in_chromium(f"{site}/#/experiments/1/runs/{result['run_id']}", tmp_path / "run.png")
+    for shown in ("promoted", "gain/value", "notifications", result["reason"][:30]):
+        assert shown in page
 
 
 def test_online_training_on_an_embedded_ray(tmp_path):
@@ -228,7 +264,7 @@ def test_a_bad_config_fails_before_anything_starts(config):
     assert not (config.parent / "mlflow.db").exists()
 
 
-@pytest.mark.parametrize("sign", ["datasets/*.partial", "candidates/*/progress.json"], ids=["in Spark", "in Ray"])
+@pytest.mark.parametrize("sign", ["datasets/*", "candidates/*/progress.json"], ids=["in Spark", "in Ray"])
 def test_ctrl_c_leaves_nothing_behind(config, sign):
     env, survivors = marked()
     command = [POLICYLOOP, "run", config, "train.steps=10000000"]

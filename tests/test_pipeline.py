@@ -16,12 +16,11 @@ from pipeline.demo import simulator
 from pipeline.demo.run import served_policy
 from pipeline.errors import InputError, PipelineError
 from pipeline.export.serving import Decider, RequestError, policy_folder
-from pipeline.tracking import Tracker
+from pipeline.tracking.store import Store
 from pipeline.training.learner import Learner
-from tests.support import close, needs_data, write_lines
+from tests.support import DEMO, close, needs_data, write_lines
 
 pytestmark = pytest.mark.usefixtures("spark")
-DEMO = Path(simulator.__file__).with_name("notifications.yaml")
 SMALL = "hidden: [64], learning_rate: 0.003"
 
 
@@ -120,7 +119,7 @@ def test_a_run_that_is_cut_off_fails_in_mlflow_and_resumes_to_the_same_policy(tm
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Learner, "advance", cut_off)
         driver.run(config)
-    tracker = Tracker(config)
+    tracker = Store(config)
     assert {run.info.status for run in tracker.client.search_runs([tracker.experiment])} == {"FAILED"}
     (resumed,) = driver.run(config, "train")["policies"]
     assert {run.info.status for run in tracker.client.search_runs([tracker.experiment])} == {"FINISHED"}

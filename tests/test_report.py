@@ -1,6 +1,3 @@
-import os
-import shutil
-import subprocess
 from html.parser import HTMLParser
 
 import pytest
@@ -8,6 +5,7 @@ import pytest
 import pipeline
 from pipeline.report.summary import print_summary
 from pipeline.report.words import interval
+from tests.servers import in_chromium
 from tests.support import write_lines
 
 MARKUP = "<script>document.title='hacked'</script><img src=x> [bold]{{ 7*7 }} $x$"
@@ -74,21 +72,10 @@ def test_the_report_is_self_contained_and_names_stay_text(result, capsys):
     assert f"c{MARKUP}" in capsys.readouterr().out
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_the_report_opens_in_chromium(result, tmp_path):
-    quiet = (
-        "headless disable-gpu disable-quic no-first-run disable-background-networking "
-        "disable-component-update disable-sync dump-dom"
-    )
-    flags = [f"--{flag}" for flag in quiet.split()] + ["--no-sandbox"] * (os.geteuid() == 0)
-    done = subprocess.run(
-        ["chromium", *flags, f"--user-data-dir={tmp_path}", f"file://{result['report']}"],
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert "<title>report: Promoted</title>" in done.stdout
-    assert interval(result["policies"][0]["gain"], signed=True) in Page(done.stdout).text
+    page = in_chromium(f"file://{result['report']}", tmp_path / "report.png")
+    assert "<title>report: Promoted</title>" in page
+    assert interval(result["policies"][0]["gain"], signed=True) in Page(page).text
 
 
 @pytest.mark.parametrize(

@@ -20,12 +20,14 @@ from upath import UPath
 
 from pipeline.config.learning import NEEDS_PROPENSITIES, Evaluate, Train
 from pipeline.config.logs import Features, Logs
-from pipeline.config.operations import Cluster, Promote, Tracking
+from pipeline.config.operations import Cluster, Nightly, Promote, Tracking
 from pipeline.config.section import Duration, Name, Section
 from pipeline.config.yaml_text import parse_yaml
 from pipeline.errors import InputError, require, suggestion
-from pipeline.locations import locate
+from pipeline.locations import in_mlflow, locate
+from pipeline.secrets import redact
 
+Source = str | os.PathLike[str] | Mapping[str, Any]
 RESERVED_NAMES = ("logged", "champion")
 
 
@@ -53,6 +55,17 @@ class Config(Section):
     promote: Promote = Promote()
     tracking: Tracking = Tracking()
     cluster: Cluster = Cluster()
+    nightly: Nightly = Field(default_factory=Nightly)
+
+    @property
+    def substance(self) -> dict[str, Any]:
+        """The settings that bear on the result. The others say where it runs, and may hold credentials."""
+        return self.model_dump(mode="json", exclude={"tracking", "cluster", "nightly"})
+
+    @property
+    def places(self) -> dict[str, list[str]]:
+        """The paths and URLs that a run writes to and reads logs from, by setting."""
+        return {"output": [str(self.output)], **{f"{key}.path": each.path for key, each in self.logs.sources.items()}}
 
     @property
     def holdout(self) -> float:
@@ -93,18 +106,25 @@ class Config(Section):
         return self
 
 
-def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
-    """Relative paths start at the config file, or at the working folder if `source` is a mapping."""
+def read_config(source: Source, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """What the user wrote, with the overrides applied, and not yet checked."""
     if isinstance(source, Mapping):
-        given, base = dict(source), Path.cwd()
+        given = dict(source)
     else:
         require(Path(source).is_file(), f"there is no config file at {source}")
-        given, base = parse_yaml(Path(source).read_bytes(), str(source)), Path(source).absolute().parent
+        given = parse_yaml(Path(source).read_bytes(), str(source))
         require(isinstance(given, dict), f"{source} must hold settings such as 'name:' and 'logs:'")
     for override in overrides:
         key, equals, text = override.partition("=")
-        require(bool(equals), f"the override {override!r} must look like train.steps=500")
-        given = _with(given, key.split("."), parse_yaml(text, override))
+        require(bool(equals), f"the override {redact(override)!r} must look like train.steps=500")
+        given = _with(given, key.split("."), parse_yaml(text, f"the value of {key}"))
+    return given
+
+
+def load_config(source: Source, overrides: Sequence[str] = (), base: Path | None = None) -> Config:
+    """Relative paths start at `base`: by default the config file's folder, or for a mapping the working one."""
+    given = read_config(source, overrides)
+    base = base or (Path.cwd() if isinstance(source, Mapping) else Path(source).absolute().parent)
     output = locate(given.get("output") or f"runs/{given.get('name')}", base)
     try:
         config = Config.model_validate({**given, "output": output})
@@ -117,7 +137,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: S
     )
     config.logs.resolve(lambda path: str(locate(path, base)))
     for policy in config.evaluate.policies:
-        if policy.model and ":/" not in policy.model:
+        if policy.model and not in_mlflow(policy.model):
             policy.model = str(locate(policy.model, base))
     if (uri := config.tracking.uri) and uri.startswith("sqlite:///"):
         config.tracking.uri = f"sqlite:///{base / uri.removeprefix('sqlite:///')}"
@@ -146,5 +166,5 @@ def _problems(error: ValidationError) -> Iterator[str]:
         if problem["type"] == "missing":
             what = "is required"
         elif problem["type"] != "value_error":
-            what += f", not {problem['input']!r:.60}"
+            what += f", not {redact(repr(problem['input'])):.60}"
         yield f"{where}: {what}" if where else what

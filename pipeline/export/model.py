@@ -1,7 +1,8 @@
 """A stored model, applied to a dataset that may have other columns than the one it was trained on."""
 
 import weakref
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from hashlib import sha256
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ from pydantic import TypeAdapter
 from pipeline.core.features import ActionScaler
 from pipeline.core.pixels import frame_stacks
 from pipeline.errors import InputError, require
-from pipeline.export.serving import DESCRIPTION, Decider, RequestError, policy_folder
+from pipeline.export.serving import DESCRIPTION, GRAPH, Decider, RequestError, policy_folder
 from pipeline.export.translation import translate
-from pipeline.schema import Array, Layout, Rows
-from pipeline.storage import Location, local_copy, read_json
+from pipeline.schema import Array, Field, Layout, Rows
+from pipeline.storage import Location, local_copy, read_json, read_record
 from pipeline.training.pool import rows_at_once
 
 
@@ -34,13 +35,23 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self.source,)
 
+    @property
+    def digest(self) -> str:
+        """The same for two exports of one policy, whatever they are called."""
+        return sha256((self.folder / GRAPH).read_bytes()).hexdigest()[:16]
+
+    @property
+    def _action_fields(self) -> tuple[Field, ...]:
+        """Those that it reads from the logs. A model of discrete actions holds their features itself."""
+        return () if self.layout.kind == "discrete" else self.layout.action_fields
+
     def check_fits(self, layout: Layout, name: str) -> None:
         own = self.layout
         require(own.kind == layout.kind, f"{name} takes {own.kind} actions, but the logs have {layout.kind} ones.")
         require(own.pictures in ((), layout.pictures), f"{name} takes other pictures than the logs have.")
         same = [f.path for f in own.action_fields] == [f.path for f in layout.action_fields]
         require(same or own.kind != "continuous", f"{name} has other action dimensions than the logs.")
-        for ours, theirs in ((own.state, layout.state), (own.action_fields, layout.action_fields)):
+        for ours, theirs in ((own.state, layout.state), (self._action_fields, layout.action_fields)):
             shared = {field.path for field in ours} & {field.path for field in theirs}
             require(
                 bool(shared) or not ours,
@@ -49,7 +60,7 @@ class Model:
 
     def absent_features(self, layout: Layout) -> list[str]:
         present = {field.path for field in (*layout.state, *layout.action_fields)}
-        return [field.name for field in (*self.layout.state, *self.layout.action_fields) if field.path not in present]
+        return [field.name for field in (*self.layout.state, *self._action_fields) if field.path not in present]
 
     def policy(self, rows: Rows, layout: Layout) -> Array:
         """What it would serve in each row, in `layout`'s terms (see `core.policies`)."""
@@ -75,6 +86,16 @@ class Model:
         policy[:, theirs] = served[:, ours]
         lacking = np.delete(served, ours, 1)
         return np.column_stack([policy, lacking.sum(1)]) if lacking.size and not layout.allowed_path else policy
+
+
+def is_whole(source: Location) -> bool:
+    """Whether a model that we stored is there, and still loads."""
+    with suppress(FileNotFoundError, RequestError), local_copy(source) as copy:
+        folder = policy_folder(copy)
+        if read_record(folder / DESCRIPTION) and (folder / "serving.py").exists():
+            with suppress(Exception):  # ONNX Runtime's errors share no other base.
+                return bool(Decider(folder, threads=1))
+    return False
 
 
 def raw_inputs(rows: Rows, index: Array, stacks: Array) -> dict[str, Array]:

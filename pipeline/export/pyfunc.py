@@ -23,7 +23,7 @@ class Policy(PythonModel):
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> Any:
         """A decision for each row of a data frame, each dict of a list, or one dict."""
         if isinstance(model_input, pd.DataFrame):
-            model_input = model_input.to_dict("records")
+            return self.decider.decide(model_input)
         return self.decider.decide([model_input] if isinstance(model_input, dict) else list(model_input))
 
 

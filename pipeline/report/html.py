@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from pipeline.config import Config
 from pipeline.report import words
 from pipeline.schema import Manifest
-from pipeline.storage import atomically
+from pipeline.storage import Location, atomically
 
 ESTIMATORS = {
     "wdr": "Weighted doubly robust",
@@ -46,7 +45,7 @@ class Axis:
 
 
 def write_report(
-    path: Path, config: Config, manifest: Manifest, result: Mapping[str, Any], curves: Mapping[str, Curves]
+    path: Location, config: Config, manifest: Manifest, result: Mapping[str, Any], curves: Mapping[str, Curves]
 ) -> None:
     templates = Environment(
         loader=PackageLoader("pipeline.report", "."),

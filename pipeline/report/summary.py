@@ -1,6 +1,6 @@
 """The closing summary of a command."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import yaml
@@ -8,7 +8,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from pipeline.report.words import OUTCOMES, VERDICTS, interval
+from pipeline.report.words import OUTCOMES, VERDICTS, delivery, interval
+
+_SHOWN = 10
 
 
 def print_summary(result: Mapping[str, Any]) -> None:
@@ -29,7 +31,11 @@ def print_summary(result: Mapping[str, Any]) -> None:
             f"duplicate and {data['rejected_rows']:,} rejected rows left out)"
         )
         say(f"Dataset: {data['urls'][0]}" + (f"\nRejected rows: {data['rejected']}" if data["rejected"] else ""))
-    if "outcome" in result:
+    if job := result.get("job"):
+        say(f"Job {job['id']}: {job['status']}")
+    if result.get("outcome") == "blocked":
+        say("Blocked: nothing was trained.", "bold")
+    elif "outcome" in result:
         console.print(_table(result))
         for note in result["notes"]:
             say(f"Note: {note}")
@@ -43,6 +49,36 @@ def print_summary(result: Mapping[str, Any]) -> None:
             )
     if champion := result.get("champion"):
         say(f"Champion: version {champion['version']} ({champion['candidate']}), {champion['model']}")
+    elif "runs" in result:
+        say("There is no champion yet.")
+    if "runs" in result and (challenger := result["challenger"]):
+        say(f"Awaiting approval: version {challenger['version']} ({challenger['candidate']})")
+    if deposed := result.get("rolled_back"):
+        say(f"Rolled back: version {deposed['version']} ({deposed['candidate']})")
+    champions = result.get("delivered", ())
+    if any("runs" in result or each["realised"] for each in champions):
+        rows = [
+            (
+                str(c["version"]),
+                c["candidate"],
+                c["date"],
+                interval(c["estimate"]),
+                interval(c["realised"]),
+                delivery(c),
+            )
+            for c in champions[:_SHOWN]
+        ]
+        console.print(_plain(("version", "candidate", "logs up to", "estimated", "realised", ""), rows))
+    if runs := result.get("runs"):
+        keys = ("started", "date", "stage", "outcome", "reason")
+        console.print(_plain(keys, [[run[key] for key in keys] for run in runs[:_SHOWN]]))
+
+
+def _plain(headers: Iterable[str], rows: Iterable[Iterable[str | None]]) -> Table:
+    table = Table(*(Column(header, overflow="fold") for header in headers), box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*row)
+    return table
 
 
 def _table(result: Mapping[str, Any]) -> Table:
@@ -56,9 +92,7 @@ def _table(result: Mapping[str, Any]) -> Table:
         f"gain over {incumbent['name']}",
         "verdict",
     ]
-    table = Table(
-        *(Column(header, overflow="fold") for header in headers + ["true value"] * bool(truth)), box=box.SIMPLE_HEAD
-    )
+    table = _plain(headers + ["true value"] * bool(truth), ())
     for policy in (incumbent, *result["policies"]):
         judged = (
             ["", ""] if policy is incumbent else [interval(policy["gain"], signed=True), VERDICTS[policy["verdict"]]]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 VERDICTS = {"better": "better", "worse": "worse", "cannot_tell": "cannot tell"}
 OUTCOMES = {
@@ -9,6 +10,7 @@ OUTCOMES = {
     "awaiting_approval": "Awaiting approval",
     "no_gain": "Nothing promoted",
     "guardrail_failed": "Held back by a guardrail",
+    "blocked": "Blocked",
     "unchanged": "Unchanged",
     None: "Evaluated",
 }
@@ -30,3 +32,13 @@ def interval(estimate: Mapping[str, float] | None, signed: bool = False) -> str:
     spread = estimate["high"] - estimate["low"]
     value, low, high = (number(estimate[key], signed, spread) for key in ("value", "low", "high"))
     return f"{value} ({low} to {high})"
+
+
+def delivery(champion: Mapping[str, Any]) -> str:
+    """What to make of a champion's realised return."""
+    said = ["rolled back"] * champion["rolled_back"] + ["SHORTFALL"] * champion["shortfall"]
+    if champion["realised"]:
+        said.append(f"{champion['episodes']:,} episodes")
+    if champion["unseen"] >= 0.01:
+        said.append(f"{champion['unseen']:.0%} of the return is yet to be seen")
+    return "; ".join(said)

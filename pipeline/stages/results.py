@@ -7,17 +7,13 @@ from typing import Any
 
 from pipeline.config import Config
 from pipeline.data.reader import Dataset
-from pipeline.data.summary import describe
 from pipeline.evaluation.sample import LOGGED
 from pipeline.export.model import Model
+from pipeline.secrets import redacted, without_credentials
 from pipeline.stages.plan import Job
 from pipeline.storage import read_json
 
 Result = dict[str, Any]
-
-
-def describe_dataset(dataset: Dataset) -> Result:
-    return describe(dataset)
 
 
 def describe_training(job: Job, run_id: str) -> Result:
@@ -29,6 +25,7 @@ def describe_training(job: Job, run_id: str) -> Result:
         "model_version": Model(job.policy).description["version"],
         "run_id": run_id,
         "settings": json.loads(json.dumps(asdict(job.settings))),
+        "started_from": progress.get("started_from"),
         "steps": progress["step"],
         "updates_per_second": progress["step"] / progress["seconds"],
         "resumed_from_step": progress.get("resumed_from_step", 0),
@@ -50,8 +47,9 @@ def describe_evaluation(config: Config, dataset: Dataset, candidates: list[Resul
     judged, heldout, rules = evaluation["policies"], evaluation["heldout"] or {}, evaluation["rules"]
     untrained = dict.fromkeys(("algorithm", "updates_per_second", "resumed_from_step"))
     others = [
-        {"name": policy.name, "model": policy.model, "settings": policy.model_dump(exclude_none=True), **untrained}
+        {"name": policy.name, "model": given.get("model"), "settings": given, **untrained}
         for policy in config.evaluate.policies
+        for given in [redacted(policy.model_dump(exclude_none=True), without_credentials)]
     ]
     horizon, notes = config.evaluate.horizon, list(evaluation["notes"])
     if heldout.get("propensity_note"):

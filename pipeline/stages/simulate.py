@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,11 +14,12 @@ from pipeline.data.reader import Dataset
 from pipeline.data.spark import spark_for
 from pipeline.evaluation.bootstrap import Estimate
 from pipeline.evaluation.judge import Map
+from pipeline.export.model import is_whole
 from pipeline.rollouts import Rollouts
 from pipeline.schema import Array
 from pipeline.stages.plan import Job
 from pipeline.stages.preprocess import preprocess, stored_dataset
-from pipeline.storage import atomically
+from pipeline.storage import Location
 
 
 def mean_return(pieces: list[list[Array]], gamma: float = 1.0, confidence: float = 0.95) -> Estimate:
@@ -32,7 +32,7 @@ def mean_return(pieces: list[list[Array]], gamma: float = 1.0, confidence: float
     }
 
 
-def collect(rollouts: Rollouts, folder: Path, spread: Map) -> dict[str, Any]:
+def collect(rollouts: Rollouts, folder: Location, spread: Map) -> dict[str, Any]:
     mapping = rollouts.mapping()
     pieces = list(spread(partial(rollouts.write, folder), rollouts.pieces))
     steps = sum(len(rewards) for piece in pieces for rewards in piece)
@@ -44,7 +44,7 @@ def collect(rollouts: Rollouts, folder: Path, spread: Map) -> dict[str, Any]:
     }
 
 
-def true_returns(config: Config, model: Path | None, spread: Map) -> dict[str, Estimate]:
+def true_returns(config: Config, model: Location | None, spread: Map) -> dict[str, Estimate]:
     assert config.evaluate.simulator
     rollouts = Rollouts(config.evaluate.simulator, model, config.evaluate.rollouts, config.seed + 1_000_000)
     pieces, confidence = list(spread(rollouts.rewards, rollouts.pieces)), config.promote.confidence
@@ -63,20 +63,17 @@ def train_online(
         for turn in range(1, online.rounds):
             folder = job.folder / "rounds" / str(turn)
             so_far = replace(job, start=edges[turn - 1], stop=edges[turn], policy=folder / "policy")
-            if not so_far.policy.exists():
+            if not is_whole(so_far.policy):
                 fit(Dataset.joined(datasets[-keep:], first), [so_far])
             rollouts = Rollouts(online.simulator, so_far.policy, online.episodes, config.seed * online.rounds + turn)
-            if not (folder / "logs").exists():
-                with atomically(folder / "logs") as draft:
-                    collect(rollouts, draft, spread)
-            datasets.append(
-                stored_dataset(folder / "dataset")
-                or preprocess(_reading(config, first, rollouts, folder / "logs"), folder / "dataset", quiet=True)
-            )
+            if not (dataset := stored_dataset(folder / "dataset")):
+                collect(rollouts, folder / "logs", spread)
+                dataset = preprocess(_reading(config, first, rollouts, folder / "logs"), folder / "dataset", quiet=True)
+            datasets.append(dataset)
     fit(Dataset.joined(datasets[-keep:], first), [replace(job, start=edges[-1])])
 
 
-def _reading(config: Config, first: Dataset, rollouts: Rollouts, logs: Path) -> Config:
+def _reading(config: Config, first: Dataset, rollouts: Rollouts, logs: Location) -> Config:
     """For collected logs: all for training, with actions numbered as in the first dataset."""
     mapping = rollouts.mapping() | {"out_of_bounds": "clip", "reward_bonus": config.logs.reward_bonus}
     mapping["actions"] = first.manifest.layout.actions or None

@@ -1,0 +1,1 @@
+"""The only home of Ray: a group of training workers, tasks for evaluation, and jobs."""
