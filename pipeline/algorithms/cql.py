@@ -7,11 +7,11 @@ from torch import Tensor
 
 from pipeline.algorithms.base import CHOICES, CONTINUOUS, Algorithm, Loss, Phase, Target, ValueSettings, exactly
 from pipeline.core.actor_critic import (
+    SoftImprovement,
     SquashedActor,
     Temperature,
     TwinCritics,
     sampled_cql_penalty,
-    soft_actor_loss,
     twin_target,
 )
 from pipeline.core.networks import ActionValues, frozen_copy, pick
@@ -69,10 +69,11 @@ class ContinuousCQL(Algorithm):
         self.critics_target = frozen_copy(self.critics)
         self.temperature = Temperature(0.1 * problem.step_scale, target_entropy=-problem.action_width)
         self.noise_width = (2 + 3 * settings.draws) * problem.action_width
+        improve = SoftImprovement(self.actor, self.critics, self.temperature)
         self.phases = (
             Phase("critics", self.critic_loss, trains=self.critics),
-            Phase("actor", self.actor_loss, trains=self.actor),
-            Phase("alpha", self.alpha_loss, trains=self.temperature, pace=10),
+            Phase("actor", improve.actor_loss, trains=self.actor),
+            Phase("alpha", improve.alpha_loss, trains=self.temperature, pace=10),
         )
         self.targets = (Target(self.critics_target, follows=self.critics, rate=settings.target_rate),)
 
@@ -85,13 +86,6 @@ class ContinuousCQL(Algorithm):
         error = twin_loss(q, target) / unit**2
         penalty = sampled_cql_penalty(self.critics, self.actor, batch.now.state, batch.next.state, q, noise[2:], unit)
         return {"loss": error + self.settings.alpha * penalty, "td": error, "penalty": penalty}
-
-    def actor_loss(self, batch: Batch) -> Tensor:
-        action, log_prob = self.actor.sample(batch.now.state, self.draws(batch)[1])
-        return soft_actor_loss(self.critics.at(batch.now, action), log_prob, self.temperature.alpha)
-
-    def alpha_loss(self, batch: Batch) -> Tensor:
-        return self.temperature.loss(self.actor.sample(batch.now.state, self.draws(batch)[1])[1])
 
     def policy(self, seen: Observation) -> Tensor:
         return exactly(self.actor.served(seen.state)[:, 0])

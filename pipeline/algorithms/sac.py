@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 from pipeline.algorithms.base import CONTINUOUS, Algorithm, Phase, Target, ValueSettings
-from pipeline.core.actor_critic import SquashedActor, Temperature, TwinCritics, soft_actor_loss, soft_target
+from pipeline.core.actor_critic import (
+    SoftImprovement,
+    SquashedActor,
+    Temperature,
+    TwinCritics,
+    soft_target,
+)
 from pipeline.core.networks import frozen_copy
 from pipeline.core.targets import twin_loss
 from pipeline.schema import Batch, Observation, Problem
@@ -35,12 +41,13 @@ class SAC(Algorithm):
             settings.alpha * problem.step_scale, settings.target_entropy * problem.action_width
         )
         self.noise_width = 2 * problem.action_width
+        improve = SoftImprovement(self.actor, self.critics, self.temperature)
         self.phases = (
             Phase("critics", self.critic_loss, trains=self.critics),
-            Phase("actor", self.actor_loss, trains=self.actor),
+            Phase("actor", improve.actor_loss, trains=self.actor),
         )
         if settings.learn_alpha:
-            self.phases += (Phase("alpha", self.alpha_loss, trains=self.temperature, pace=10),)
+            self.phases += (Phase("alpha", improve.alpha_loss, trains=self.temperature, pace=10),)
         self.targets = (Target(self.critics_target, follows=self.critics, rate=settings.target_rate),)
 
     def critic_loss(self, batch: Batch) -> Tensor:
@@ -49,13 +56,6 @@ class SAC(Algorithm):
             next_q = self.critics_target.at(batch.next, action)
             target = soft_target(batch.reward, batch.discount, next_q, log_prob, self.temperature.alpha)
         return twin_loss(self.critics.at(batch.now, batch.action), target)
-
-    def actor_loss(self, batch: Batch) -> Tensor:
-        action, log_prob = self.actor.sample(batch.now.state, self.draws(batch)[1])
-        return soft_actor_loss(self.critics.at(batch.now, action), log_prob, self.temperature.alpha)
-
-    def alpha_loss(self, batch: Batch) -> Tensor:
-        return self.temperature.loss(self.actor.sample(batch.now.state, self.draws(batch)[1])[1])
 
     def policy(self, seen: Observation) -> Tensor:
         return self.actor.served(seen.state)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pipeline.core.networks import ActionValues, bounded_log_std, mlp
-from pipeline.schema import Observation, Problem
+from pipeline.schema import Batch, Observation, Problem
 
 
 class TwinCritics(nn.Module):
@@ -65,6 +65,22 @@ class Temperature(nn.Module):
 
     def loss(self, log_prob: Tensor) -> Tensor:
         return (self.log_alpha * (-log_prob - self.target_entropy).detach()).mean()
+
+
+class SoftImprovement:
+    """SAC's losses for the actor and then for the temperature, which reuses the actor's draw."""
+
+    def __init__(self, actor: SquashedActor, critics: TwinCritics, temperature: Temperature) -> None:
+        self.actor, self.critics, self.temperature = actor, critics, temperature
+
+    def actor_loss(self, batch: Batch) -> Tensor:
+        """It takes the batch's second draw of noise."""
+        action, log_prob = self.actor.sample(batch.now.state, batch.noise.split(batch.action.shape[1], 1)[1])
+        self._log_prob = log_prob.detach()
+        return soft_actor_loss(self.critics.at(batch.now, action), log_prob, self.temperature.alpha)
+
+    def alpha_loss(self, batch: Batch) -> Tensor:
+        return self.temperature.loss(self._log_prob)
 
 
 def twin_target(reward: Tensor, discount: Tensor, next_q: Tensor) -> Tensor:

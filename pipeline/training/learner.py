@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -61,6 +62,8 @@ class Learner:
             torch.optim.AdamW(phase.trains.parameters(), rate, **options)
             for phase, rate in zip(algorithm.phases, self.learning_rates, strict=True)
         ]
+        trained = {parameter for phase in algorithm.phases for parameter in phase.trains.parameters()}
+        self._bystanders = {phase.name: [*trained - {*phase.trains.parameters()}] for phase in algorithm.phases}
         self._following = [(target, _floats(target.network), _floats(target.follows)) for target in algorithm.targets]
         self._timings = [phase.when for phase in algorithm.phases] + [target.when for target in algorithm.targets]
         self._random, self._one = torch.Generator(device), torch.ones((), device=device)
@@ -160,7 +163,8 @@ class Learner:
         return next(sampler.batches(index, noise))
 
     def _descend(self, phase: Phase, optimizer: torch.optim.Optimizer, batch: Any) -> Iterator[Tensor]:
-        terms = (yield from terms_of(phase, batch)) if self.parallel else alone(terms_of(phase, batch))
+        with _frozen(self._bystanders[phase.name]):
+            terms = (yield from terms_of(phase, batch)) if self.parallel else alone(terms_of(phase, batch))
         parameters = optimizer.param_groups[0]["params"]
         gradients = torch.autograd.grad(terms["loss"], parameters, materialize_grads=True)
         if self.parallel:
@@ -202,6 +206,18 @@ def terms_of(phase: Phase, batch: Any) -> Generator[Tensor, None, dict[str, Tens
     result = phase.loss(batch)
     loss = result if isinstance(result, Tensor | dict) else (yield from result)
     return loss if isinstance(loss, dict) else {"loss": loss}
+
+
+@contextmanager
+def _frozen(parameters: list[torch.nn.Parameter]) -> Iterator[None]:
+    """A loss may pass through networks that its phase does not train. This saves their gradients."""
+    for parameter in parameters:
+        parameter.requires_grad = False
+    try:
+        yield
+    finally:
+        for parameter in parameters:
+            parameter.requires_grad = True
 
 
 def _floats(network: torch.nn.Module) -> list[Tensor]:
