@@ -1,15 +1,20 @@
-"""Updates a second beside d3rlpy: 256x256 networks, 64 features, 200,000 transitions, batch sampling included.
+"""Updates a second beside d3rlpy and RLlib: 256x256 networks, 64 features, 200,000 transitions, batch sampling included.
 
 python -m benchmarks.update_rate cpu|cuda [ALGORITHM ...]
+python -m benchmarks.update_rate workers
 
 It needs only torch, NumPy and SciPy, so it runs on a bare GPU machine.
 """
 
+import os
 import sys
+import tempfile
 import time
+from functools import partial
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from benchmarks.peers import run_peer
 from pipeline.algorithms import ALGORITHMS
@@ -31,6 +36,7 @@ PEERS = {
     "td3": ("TD3Config", True),
     "td3_bc": ("TD3PlusBCConfig", True),
 }
+WITH_RLLIB = ("dqn", "iql", "sac")
 
 
 def logs(continuous):
@@ -60,49 +66,64 @@ def logs(continuous):
     return rows, Layout(**state, **actions)
 
 
-def our_rate(name, rows, layout, batch_size, device, seconds):
+def learner_on(name, rows, layout, batch_size, device, **options):
     (form,) = (form for form in ALGORITHMS[name] if layout.kind in form.kinds)
-    problem = describe(layout, rows, Discounting(0.99))
-    learner = Learner(
-        build(form, form.Settings(), problem, 0),
-        Schedule(steps=10**9, batch_size=batch_size, discounting=Discounting(0.99)),
-        device,
-    )
+    problem, device = describe(layout, rows, Discounting(0.99)), torch.device(device)
+    schedule = Schedule(steps=10**9, batch_size=batch_size, discounting=Discounting(0.99))
+    learner = Learner(build(form, form.Settings(), problem, 0), schedule, device, **options)
     learner.use(Pool(rows, layout, problem, device))
+    return learner
+
+
+def rate_of(learner, seconds=3):
     rates = []
     for _ in range(4):  # The first warms up, and captures the graph.
         first, start = learner.step, time.perf_counter()
         while time.perf_counter() - start < seconds / 3:
-            learner.advance(learner.step + CHUNK * (10 if device.type == "cuda" else 1))
+            learner.advance(learner.step + CHUNK * (10 if learner.capture else 1))
             learner.take_losses()
         rates.append((learner.step - first) / (time.perf_counter() - start))
     return float(np.median(rates[1:]))
 
 
-def main(device, *names, seconds=3):
-    if device == "cuda":
-        torch.set_float32_matmul_precision("high")
-    for name in names or PEERS:
+def beside_the_peers(device, *names, seconds=3):
+    torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
+    for name in names or WITH_RLLIB:
         config, continuous = PEERS[name]
         rows, layout = logs(continuous)
-        arrays = {
-            "state": rows.state,
-            "action": rows.action,
-            "reward": rows.outcome[:, 0],
-            "terminal": rows.ending,
-            "timeout": 0 * rows.ending,
-        }
+        arrays = {"state": rows.state, "action": rows.action, "reward": rows.outcome[:, 0]}
+        arrays |= {"terminal": rows.ending, "timeout": 0 * rows.ending}
         for batch_size in (256, 4096):
-            ours = our_rate(name, rows, layout, batch_size, torch.device(device), seconds)
-            options = {"config": config, "batch_size": batch_size, "device": device, "seconds": seconds}
-            theirs = max(
-                run_peer("d3rlpy", "rate", arrays, compiled=mode, **options) for mode in {False, device == "cuda"}
-            )
-            print(
-                f"{name}, batch {batch_size}: {ours:,.0f} here, {theirs:,.1f} in d3rlpy, {ours / theirs:.1f}x",
-                flush=True,
-            )
+            ours = rate_of(learner_on(name, rows, layout, batch_size, device), seconds)
+            options = {"batch_size": batch_size, "seconds": seconds}
+            d3rlpy = partial(run_peer, "d3rlpy", "rate", arrays, config=config, device=device, **options)
+            theirs = {"d3rlpy": max(d3rlpy(compiled=mode) for mode in {False, device == "cuda"})}
+            if device == "cpu" and name in WITH_RLLIB:
+                theirs["RLlib"] = run_peer("rllib", "rate", arrays, algorithm=name, **options)
+            beside = "; ".join(f"{rate:,.1f} in {peer}, {ours / rate:.1f}x" for peer, rate in theirs.items())
+            print(f"{name}, batch {batch_size}: {ours:,.1f} here; {beside}", flush=True)
+
+
+def _as_worker(rank, size, store, rates):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
+    learner = learner_on("dqn", *logs(False), 4096, "cpu", parallel=size > 1)
+    for index in range(len(rates)):
+        start = time.perf_counter()
+        learner.advance(learner.step + 50)
+        rates[index] = 50 * size * 4096 / (time.perf_counter() - start)
+
+
+def workers():
+    """Rows a second of DQN, with one core and a batch of 4,096 for each worker."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    rates = torch.zeros(2, 6).share_memory_()
+    for size in (1, 2):
+        with tempfile.TemporaryDirectory() as folder:
+            torch.multiprocessing.spawn(_as_worker, (size, f"{folder}/store", rates[size - 1]), size)
+    one, two = rates[:, 1:].median(1).values.tolist()
+    print(f"one worker: {one:,.0f} rows a second; two: {two:,.0f}, {two / one:.2f}x", flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    workers() if sys.argv[1] == "workers" else beside_the_peers(*sys.argv[1:])

@@ -13,7 +13,7 @@ from benchmarks.training import learner_for
 from pipeline.errors import PipelineError
 from pipeline.schema import Part, Rows
 from pipeline.training import checkpoint
-from pipeline.training.graphs import run_eagerly
+from pipeline.training.graphs import run_eagerly, side_by_side
 from pipeline.training.samplers import sampler_for
 from pipeline.training.shard import Shard
 from tests.support import one_episode
@@ -102,6 +102,23 @@ def test_captured_steps_with_nccl(group, gpus):
         torch.testing.assert_close(captured, results[0][0], rtol=0, atol=0)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_learners_side_by_side_on_a_gpu_end_as_they_do_alone():
+    def learners():
+        return [make(name, steps=200, device="cuda")[0] for name in ("dqn", "cql", "iql", "pessimistic")]
+
+    apart, together = learners(), learners()
+    for learner in apart:
+        learner.advance(200)
+    side_by_side([map(learner.advance, range(10, 201, 10)) for learner in together])
+    torch.testing.assert_close([*map(weights, together)], [*map(weights, apart)], rtol=1e-2, atol=1e-3)
+
+
+def test_a_shard_that_does_not_fit_is_passed_once_for_each_time_that_a_row_is_drawn():
+    shard = Shard([Part("a", False, 8000, 1, 8000, 0)], None, rank=0, workers=2, pool_rows=1000, seed=0)
+    assert [shard.rotations(steps, 10) for steps in (1, 1200, 10**6)] == [4, 4 * 3, 4 * 16]
+
+
 def test_targets_start_as_copies_and_close_a_share_of_the_gap():
     learner, pool = make(settings={"target_rate": 0.25})
     before = {name: tensor.clone() for name, tensor in learner.algorithm.q.state_dict().items()}
@@ -155,8 +172,8 @@ def test_shards_cover_every_transition_equally_whatever_the_files(files, workers
     seen, rotations = [], set()
     for rank in range(workers):
         shard = Shard(parts, lambda part: stored[part.name], rank=rank, workers=workers, pool_rows=pool_rows, seed=0)
-        rotations.add(shard.rotations(100))
-        for rows, use in shard.stream(range(shard.rotations(100))):
+        rotations.add(shard.rotations(10, 1))
+        for rows, use in shard.stream(range(shard.rotations(10, 1))):
             assert 0 < len(use) <= pool_rows
             starts = np.flatnonzero(rows.starts_transition)[use]
             assert (rows.state[starts + 1] == rows.state[starts] + 1).all()

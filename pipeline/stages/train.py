@@ -1,6 +1,8 @@
 """A dataset to trained policies. Every worker runs `train`; the candidates share its pool."""
 
 import time
+from collections import deque
+from itertools import chain
 
 import torch
 import torch.distributed as dist
@@ -11,6 +13,7 @@ from pipeline.export.graph import export
 from pipeline.stages.plan import Job, pool_rows
 from pipeline.stages.trainee import Trainee
 from pipeline.storage import stored
+from pipeline.training.graphs import side_by_side
 from pipeline.training.pool import Pool
 from pipeline.training.shard import Shard
 
@@ -42,7 +45,9 @@ def learn(config: Config, dataset: Dataset, jobs: list[Job], device: torch.devic
     trainees = [Trainee(job, config, layout, device, heldout, leads=rank == 0, parallel=workers > 1) for job in jobs]
 
     def rotations(job: Job) -> int:
-        return shard.rotations(0 if job.seconds else job.stop - job.start)  # A budget may allow few steps.
+        return shard.rotations(
+            0 if job.seconds else job.stop - job.start, job.schedule.batch_size
+        )  # A budget may allow few.
 
     # Candidates with as many rotations go through the data together. So none depends on the others.
     for count in sorted({rotations(job) for job in jobs}):
@@ -52,8 +57,11 @@ def learn(config: Config, dataset: Dataset, jobs: list[Job], device: torch.devic
         for rotation, (rows, use) in zip(pending, shard.stream(pending), strict=True):
             pool = Pool(rows, layout, jobs[0].problem, device, use)
             loading = (time.monotonic() - since) / len(group)
-            for trainee in group:
-                trainee.train(pool.view(problem=trainee.job.problem), rotation, count, loading)
+            turns = [each.train(pool.view(problem=each.job.problem), rotation, count, loading) for each in group]
+            if device.type == "cuda" and not config.train.budget_minutes:
+                side_by_side(turns)
+            else:
+                deque(chain(*turns), maxlen=0)
             del pool
             since = time.monotonic()
     return trainees

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -55,7 +56,8 @@ class Trainee:
     def unfinished(self, rotation: int, rotations: int) -> bool:
         return self.learner.step < self._end_of(rotation, rotations)
 
-    def train(self, pool: Pool, rotation: int, rotations: int, loading_seconds: float) -> None:
+    def train(self, pool: Pool, rotation: int, rotations: int, loading_seconds: float) -> Iterator[None]:
+        """Yields after each chunk of steps, so that others may take turns with it."""
         learner, mark = self.learner, time.monotonic() - loading_seconds
         if not self.unfinished(rotation, rotations):
             return
@@ -64,7 +66,7 @@ class Trainee:
             transplant(self.job.heritage, learner.algorithm)
         self.saved_at = time.monotonic()
         while self.unfinished(rotation, rotations):
-            losses = self._advance(min(self._end_of(rotation, rotations), self._next_point()))
+            losses = yield from self._advance(min(self._end_of(rotation, rotations), self._next_point()))
             if self.leads:
                 self._record(losses)
             before, mark = mark, time.monotonic()
@@ -85,12 +87,13 @@ class Trainee:
         between = CHUNK * math.ceil((min(between, max(1, step)) if self.job.seconds else between) / CHUNK)
         return (step // between + 1) * between
 
-    def _advance(self, until: int) -> dict[str, float]:
+    def _advance(self, until: int) -> Generator[None, None, dict[str, float]]:
         started = time.perf_counter()
         while self.learner.step < until:
             if self.leads and self.progress["step"] < self.learner.step:  # Points may be minutes apart.
                 self._save(at_once=False)
             self.learner.advance(self.learner.step + 1)
+            yield
         try:
             return self.learner.take_losses()
         except PipelineError as error:

@@ -14,7 +14,8 @@ import numpy as np
 
 from pipeline.schema import Array, Part, Rows
 
-_STEPS_PER_ROTATION = 2000  # Shorter rotations would spend their time on reading.
+_LEAST_STEPS = 50  # Of a rotation, where there is a choice. Fewer would weigh the windows unevenly.
+_MOST_PASSES = 16  # Each reads the whole shard again.
 
 
 class Shard:
@@ -26,12 +27,14 @@ class Shard:
         total, rows = int(self.edges[-1]), sum(part.rows for part in parts)
         self.start = total * rank // workers
         self.size = max(1, total * (rank + 1) // workers - self.start)
-        self.windows = math.ceil(rows / workers / pool_rows)  # The same on every worker.
+        self.rows = rows / workers  # The same on every worker, as is what follows from it.
+        self.windows = math.ceil(self.rows / pool_rows)
         self.offset = int(np.random.default_rng([seed, rank]).integers(self.size)) if self.windows > 1 else 0
 
-    def rotations(self, steps: int) -> int:
-        """A whole number of passes around the ring."""
-        return 1 if self.windows == 1 else self.windows * max(1, steps // (_STEPS_PER_ROTATION * self.windows))
+    def rotations(self, steps: int, batch_size: int) -> int:
+        """Whole passes around the ring. A learner that dwelt on one window would forget the others."""
+        passes = min(round(steps * batch_size / self.rows), steps // (_LEAST_STEPS * self.windows), _MOST_PASSES)
+        return 1 if self.windows == 1 else self.windows * max(1, passes)
 
     def load(self, rotation: int) -> tuple[Rows, Array]:
         """Whole episodes, and the positions among their transitions of those in this window."""
