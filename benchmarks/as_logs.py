@@ -21,7 +21,7 @@ def requests(rows):
     return pd.DataFrame(columns)
 
 
-def write_logs(rows, path, first_episode=0):
+def write_logs(rows, path, first_episode=0, **constants):
     """Returns the `logs` section that reads them."""
     frame = requests(rows).assign(
         episode=first_episode + rows.episode,
@@ -31,6 +31,7 @@ def write_logs(rows, path, first_episode=0):
         reward=rows.outcome[:, 0],
         terminal=rows.ending == Ending.TERMINAL,
         truncated=rows.ending == Ending.TRUNCATED,
+        **constants,
     )
     path.parent.mkdir(parents=True, exist_ok=True)
     frame.to_parquet(path)

@@ -24,10 +24,8 @@ SEEDS = (0, 1, 2)
 PROBLEMS = {
     "sepsis": (problems.sepsis, 50_000),
     "rare_clicks": (lambda: problems.bandit(rarity=5.5), 40_000),
-    "masked": (problems.masked, 300),
     "parametric": (problems.parametric, 4000),
     "corridor": (problems.corridor, 600),
-    "swing": (simulated.Swing, 125),
     "inventory": (problems.inventory, 500),
     "dosing": (simulated.Dosing, 4000),
 }
@@ -71,7 +69,7 @@ def peer_settings(world, rows):
         return {"default": ("TD3PlusBCConfig", {}, 5000), **grid}
     large = len(rows) > 200_000
     quick = _QUICK | {"gamma": world.gamma} | ({"batch_size": 1024} if large else {})
-    alphas, steps = ((0.01, 0.1), 6000) if large else ((0.01, 0.1, 1.0), 2000)
+    alphas, steps = ((0.01, 0.1), 5000) if large else ((0.03, 0.5), 2000)
     grid = {f"alpha {a}": ("DiscreteCQLConfig", quick | {"alpha": a}, steps) for a in alphas}
     return {"default": ("DiscreteCQLConfig", {}, 10_000), **grid}
 

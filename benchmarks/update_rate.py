@@ -1,4 +1,4 @@
-"""Updates a second beside d3rlpy and RLlib: 256x256 networks, 64 features, 200,000 transitions, batch sampling included.
+"""Updates a second beside the peers: 256x256 networks, 64 features, 200,000 transitions, sampling included.
 
 python -m benchmarks.update_rate cpu|cuda [ALGORITHM ...]
 python -m benchmarks.update_rate workers

@@ -212,6 +212,7 @@ def auto_batch_size(problem: Problem) -> int:
 
 
 def auto_steps(problem: Problem, batch_size: int) -> int:
-    """Enough to see each transition several times, and for values to travel back over the horizon."""
-    enough = max(8 * problem.transitions / batch_size, 60 * problem.horizon)
+    """Enough for values to travel back over the horizon, and for eight passes; fewer where those would take long."""
+    passes = 8 * problem.transitions / batch_size
+    enough = max(min(passes, math.sqrt(3000 * passes)), 60 * problem.horizon)
     return 100 * math.ceil(np.clip(enough, 400, 20_000) / 100)

@@ -45,9 +45,8 @@ def learn(config: Config, dataset: Dataset, jobs: list[Job], device: torch.devic
     trainees = [Trainee(job, config, layout, device, heldout, leads=rank == 0, parallel=workers > 1) for job in jobs]
 
     def rotations(job: Job) -> int:
-        return shard.rotations(
-            0 if job.seconds else job.stop - job.start, job.schedule.batch_size
-        )  # A budget may allow few.
+        steps = 0 if job.seconds else job.stop - job.start  # A budget may allow very few.
+        return shard.rotations(steps, job.schedule.batch_size)
 
     # Candidates with as many rotations go through the data together. So none depends on the others.
     for count in sorted({rotations(job) for job in jobs}):
