@@ -26,8 +26,9 @@ PROBLEMS = {
     "rare_clicks": (lambda: problems.bandit(rarity=5.5), 40_000),
     "parametric": (problems.parametric, 4000),
     "corridor": (problems.corridor, 600),
-    "inventory": (problems.inventory, 500),
     "dosing": (simulated.Dosing, 4000),
+    "inventory": (problems.inventory, 500),
+    "reservoir": (simulated.Reservoir, 250),
 }
 _QUICK = {"batch_size": 256, "learning_rate": 3e-4, "target_update_interval": 100}
 

@@ -25,11 +25,11 @@ def start(algorithm: Algorithm, sample: Sample, pool: Pool, steps: int, attempt:
     return learner
 
 
-def fit_by_validation(algorithm: Algorithm, sample: Sample, pool: Pool, training: Array) -> None:
+def fit_by_validation(algorithm: Algorithm, sample: Sample, pool: Pool, training: Array, most_steps: int = _MAX_STEPS) -> None:
     """For a regression: keep the weights that do best on the last sixth of `training`, which it never fits."""
     cut = max(1, len(training) * 5 // 6)
     validation = pool.view(use=training[min(cut, len(training) - 1) :])
-    steps = steps_for(cut, passes=20, at_least=min(400, cut / 4))
+    steps = min(steps_for(cut, passes=20, at_least=min(400, cut / 4)), most_steps)
     learner = start(algorithm, sample, pool.view(use=training[:cut]), steps)
     least, best = np.inf, algorithm.state_dict()
     for until in np.linspace(0, steps, 11).astype(int):

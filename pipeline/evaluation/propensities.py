@@ -16,6 +16,7 @@ from pipeline.schema import Array
 from pipeline.training.learner import build
 
 _FLOOR = 1e-4  # Of a fitted propensity.
+_MOST_ABSENT = 0.001
 _CHANCE = 1e-4  # That honest propensities fail a test.
 
 
@@ -39,7 +40,9 @@ class Propensities(NamedTuple):
 def fit_logging_policy(sample: Sample, fold: int) -> Fit:
     pool, folds = sample.pool(), sample.fold_of_transitions()
     model = build(BC, Settings(hidden=(128, 128), learning_rate=3e-3), pool.problem, sample.seed)
-    fit_by_validation(model, sample, pool, np.flatnonzero(folds != fold))
+    logged = sample.rows.propensity[sample.rows.acted]
+    only_a_test = np.isnan(logged).mean() <= _MOST_ABSENT and (logged < 1).any()  # For which a rough fit will do.
+    fit_by_validation(model, sample, pool, np.flatnonzero(folds != fold), 1000 if only_a_test else 3000)
     position = np.flatnonzero(folds == fold)
     row = np.flatnonzero(sample.rows.starts_transition)[position]
     continuous = sample.layout.kind == "continuous"
@@ -66,7 +69,7 @@ def choose_propensities(fits: Sequence[Fit]) -> Propensities:
     absent = np.isnan(logged)
     if absent.all():
         note: str | None = "The logs have no propensities."
-    elif absent.mean() > 0.001:
+    elif absent.mean() > _MOST_ABSENT:
         note = f"{absent.mean():.1%} of decisions have no propensity."
     elif (logged[~absent] == 1).all() and any(fit.has_choice for fit in fits):
         note = "Every propensity is 1: they are placeholders, or the logging policy never explores."

@@ -32,7 +32,7 @@ _SAMPLE_ROWS = 50_000
 _DEFAULTS = {
     "careful": {"caution": 1.0, "temperature": 1.0},
     "balanced": {"caution": 0.5, "temperature": 0.3},
-    "bold": {"caution": 0.25, "temperature": 0.0},
+    "bold": {"caution": 0.25, "temperature": 0.0, "bandwidth": 0.05},
 }
 
 
