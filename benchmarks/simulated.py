@@ -53,34 +53,6 @@ class Simulated:
 
 
 @dataclass(frozen=True)
-class Swing(Simulated):
-    """Swing a weak pendulum up and hold it there. The logs' controller is timid and noisy, and never holds it."""
-
-    gamma, length, ending = 0.98, 200, Ending.TRUNCATED
-
-    def begin(self, random, n):
-        angle = random.uniform(-np.pi, np.pi, n)
-        return np.column_stack([np.cos(angle), np.sin(angle), random.uniform(-1, 1, n)])
-
-    def step(self, random, state, action):
-        angle, torque = np.arctan2(state[:, 1], state[:, 0]), 2 * action[:, 0]
-        cost = angle**2 + 0.1 * state[:, 2] ** 2 + 0.001 * torque**2
-        speed = np.clip(state[:, 2] + 0.05 * (15 * state[:, 1] + 3 * torque), -8, 8)
-        return np.column_stack([np.cos(angle + 0.05 * speed), np.sin(angle + 0.05 * speed), speed]), -cost
-
-    def control(self, state):
-        cos, sin, speed = state.T
-        pumping = np.tanh(speed * (15 * (1 - cos) - speed**2 / 2))
-        return np.where(cos > 0.8, -5 * sin - speed, pumping).clip(-1, 1)[:, None]
-
-    def logging(self, state):
-        return gaussians(0.3 * self.control(state), 0.6)
-
-    def best(self):
-        return lambda state: gaussians(self.control(state), 0.01)
-
-
-@dataclass(frozen=True)
 class Dosing(Simulated):
     """Two doses, given once. The logs stay close to a rule of thumb, and a high total dose does great harm."""
 
@@ -101,3 +73,33 @@ class Dosing(Simulated):
 
     def best(self):
         return lambda state: gaussians(self.ideal(state), 0.01)
+
+
+@dataclass(frozen=True)
+class Reservoir(Simulated):
+    """A day of selling stored water at a changing price. The logs release about what flows in, whatever the price."""
+
+    gamma, length, ending = 0.99, 24, Ending.TERMINAL
+
+    def begin(self, random, n):
+        return np.column_stack(
+            [np.zeros(n), random.uniform(200, 800, n), random.uniform(30, 70, n), random.normal(size=n)]
+        )
+
+    def step(self, random, state, action):
+        hour, level, price, _ = state.T
+        release = np.minimum(60 * (action[:, 0] + 1), level)
+        level = np.minimum(level - release + random.gamma(4, 10, len(state)), 1000)
+        later = 50 + 0.6 * (price - 50) + 10 * np.sin(hour * np.pi / 6) + random.normal(0, 6, len(state))
+        following = np.column_stack([hour + 1, level, later, random.normal(size=len(state))])
+        return following, release * (price - 0.15 * release)
+
+    def logging(self, state):
+        return gaussians((state[:, 1:2] - 500) / 2000 - 0.33, 0.2)
+
+    def best(self):
+        def policy(state):
+            hour, level, price, _ = state.T
+            return gaussians(((40 + level / (26 - hour) + 2.5 * (price - 50)) / 60 - 1)[:, None], 0.01)
+
+        return policy

@@ -25,7 +25,9 @@ def start(algorithm: Algorithm, sample: Sample, pool: Pool, steps: int, attempt:
     return learner
 
 
-def fit_by_validation(algorithm: Algorithm, sample: Sample, pool: Pool, training: Array, most_steps: int = _MAX_STEPS) -> None:
+def fit_by_validation(
+    algorithm: Algorithm, sample: Sample, pool: Pool, training: Array, most_steps: int = _MAX_STEPS
+) -> None:
     """For a regression: keep the weights that do best on the last sixth of `training`, which it never fits."""
     cut = max(1, len(training) * 5 // 6)
     validation = pool.view(use=training[min(cut, len(training) - 1) :])
