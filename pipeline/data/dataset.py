@@ -16,7 +16,6 @@ from pipeline.data.nights import Night, build_night
 from pipeline.data.outcomes import OUTCOMES
 from pipeline.data.parts import REJECTED
 from pipeline.data.sources import filtered
-from pipeline.data.steps import to_steps
 from pipeline.data.tally import Tally
 from pipeline.data.writer import Segment, Target, write
 from pipeline.errors import InputError, require
@@ -73,7 +72,7 @@ def _build_whole(spark: SparkSession, config: Config, items: Items | None, folde
     if not (kept := frame.count() if logs.where else read):
         raise no_logs(config, f"logs.where leaves none of the {read:,} rows.")
     frame = completed(frame, logs, log_files(logs.outcomes, OUTCOMES) if logs.outcomes else [])
-    (segment,) = write(to_steps(frame, config, items, kept), [Target(folder, kept)], config.holdout)
+    (segment,) = write(frame, config, items, [Target(folder, kept)])
     return Night({folder: segment}, [], read)
 
 

@@ -25,11 +25,10 @@ from pipeline.data.outcomes import OUTCOMES, read_outcomes, wait_of
 from pipeline.data.reader import MANIFEST, is_intact
 from pipeline.data.sources import filtered
 from pipeline.data.spark import small_table
-from pipeline.data.steps import to_steps
 from pipeline.data.values import CONTINUED, CUT, TARGET, TIME, Table
 from pipeline.data.writer import Segment, Target, episode_hash, write
 from pipeline.errors import Damaged, InputError, require
-from pipeline.storage import Location, key_of, read_json, remove, write_json
+from pipeline.storage import Location, key_of, read_json, write_json
 
 _EVER = 1 << 62
 _UNDATED, _OUTSIDE = -(10**9), -(10**9) - 1  # In place of a day.
@@ -213,10 +212,8 @@ class _Builder:
         outcome_files = versions(self.config, OUTCOMES) if logs.outcomes else []
         if self.outcomes:
             outcome_files = self.outcomes.files_of(mark for plan in plans for mark in plan.outcomes) or outcome_files
-        steps = to_steps(completed(frame, logs, outcome_files), self.config, self.items, sum(p.rows for p in plans))
-        for plan in plans:
-            remove(plan.folder)
-        segments = write(steps, [Target(plan.folder, plan.rows) for plan in plans], self.config.holdout)
+        frame = completed(frame, logs, outcome_files)
+        segments = write(frame, self.config, self.items, [Target(plan.folder, plan.rows) for plan in plans])
         for plan, segment in zip(plans, segments, strict=True):
             write_json(plan.folder / MANIFEST, asdict(segment))
         return {plan.folder: segment for plan, segment in zip(plans, segments, strict=True)}

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.data.arrays import merged
+from pipeline.data.arrays import lengths, merged, unbundled
 from pipeline.data.episodes import Episodes, to_episodes
 from pipeline.data.limits import MAX_EPISODE_BYTES, MAX_EPISODE_ROWS
 from pipeline.data.rows import Columns, Recipe, to_columns
@@ -38,10 +38,16 @@ class Written(NamedTuple):
     tally: Tally
 
 
-def write_parts(batches: Iterable[pa.RecordBatch], recipe: Recipe, slots: Sequence[Slot]) -> Iterator[Written]:
+def write_parts(batches: Iterable[pa.RecordBatch], recipe: Recipe, slots: Sequence[Slot]) -> Iterator[Written | None]:
+    """None if a list is longer than the recipe presumes."""
     for index, pieces in groupby(_pieces(batches, recipe), lambda piece: piece["slot"][0].as_py()):
         slot = slots[index]
-        found = to_episodes(*to_columns(merged(list(pieces)), recipe), recipe)
+        raw = merged(list(pieces))
+        state = unbundled(raw["state"], recipe.state)
+        if any(lengths(state[path]).max() > length for path, length in recipe.presumed.items()):
+            yield None
+            return
+        found = to_episodes(*to_columns(raw, recipe), recipe)
         accepted = _accepted(found)
         tally, part = tally_part(found, accepted, recipe.layout, slot.heldout), None
         if counts := tally["counts"] if len(accepted["acted"]) else None:
@@ -96,7 +102,8 @@ def _arrow(column: Array) -> pa.Array:
     if column.ndim == 1:
         return pa.array(column)
     offsets = np.arange(len(column) + 1, dtype=np.int32) * column.shape[1]
-    return pa.ListArray.from_arrays(offsets, column.ravel())
+    element = pa.field("element", pa.from_numpy_dtype(column.dtype), nullable=False)  # Quicker to decode.
+    return pa.ListArray.from_arrays(offsets, column.ravel(), type=pa.list_(element))
 
 
 def write_table(table: pa.Table, folder: str, name: str) -> tuple[int, int]:

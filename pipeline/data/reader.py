@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import TypeAdapter
 
@@ -40,7 +42,7 @@ def is_intact(folder: Location, parts: Sequence[Part]) -> bool:
     return True
 
 
-def _is_whole(content: bytes, part: Part) -> bool:
+def _is_whole(content: bytes | pa.Buffer, part: Part) -> bool:
     return len(content) == part.bytes and part.checksum in (None, zlib.crc32(content))
 
 
@@ -92,9 +94,10 @@ class Dataset:
         with ExitStack() as stack:
             local = None
             with suppress(FileNotFoundError):
-                local = stack.enter_context(local_copy(file))
-                local = local if _is_whole(local.read_bytes(), part) else None
-            if local is None or not local.exists():
+                copy = stack.enter_context(local_copy(file))
+                with pa.memory_map(str(copy)) as content:
+                    local = copy if _is_whole(content.read_buffer(), part) else None
+            if local is None:
                 file.unlink(missing_ok=True)  # So that the next run sees what it must rebuild.
                 raise Damaged(f"{file} is missing or damaged. Run again to rebuild it.")
             yield local
@@ -112,22 +115,15 @@ class Dataset:
 
     def columns(self, part: Part, names: Sequence[str]) -> dict[str, Array]:
         """In the terms of the manifest's layout. A column that the part lacks is left out."""
-        with self._verified(part) as file, warnings.catch_warnings(action="ignore"):  # Of a deprecated pyarrow API.
-            from petastorm import make_batch_reader
-
-            stored = [name for name in pq.read_schema(file).names if name in (*names, "allows_all")]
-            fields = [f"^{name}$" for name in stored]
-            with make_batch_reader([f"file://{file}"], fields, workers_count=1, shuffle_row_groups=False) as reader:
-                (group,) = reader
-        found = {name: getattr(group, name) for name in stored}
+        with self._verified(part) as file:
+            found = _as_arrays(_through_petastorm(file, [*names, "allows_all"]))
         return translate_columns(found, self._stored_layout(part), self.manifest.layout)
 
     def first_rows(self, part: Part, names: Sequence[str], at_once: int) -> Iterator[dict[str, Array]]:
         """Columns of lists, a few rows at a time. Petastorm would decode the whole part."""
         with self._verified(part) as file, pq.ParquetFile(file, buffer_size=1 << 20) as parquet:
             for batch in parquet.iter_batches(at_once, columns=names):
-                flat = {name: batch[name].flatten().to_numpy(zero_copy_only=False) for name in names}
-                found = {name: values.reshape(len(batch), len(values) // len(batch)) for name, values in flat.items()}
+                found = _as_arrays(pa.Table.from_batches([batch]))
                 yield translate_columns(found, self._stored_layout(part), self.manifest.layout)
 
     def read(self, part: Part, extra: Sequence[str] = ()) -> Rows:
@@ -188,3 +184,44 @@ _BLANK = {"day": "", "made_by": "", "continued": False}  # Columns that only som
 
 def _url(folder: Location) -> str:
     return f"file://{folder}" if isinstance(folder, Path) else str(folder)
+
+
+def _through_petastorm(file: Path, names: Sequence[str]) -> pa.Table:
+    """Those of the columns that the file has."""
+    with warnings.catch_warnings(action="ignore"):  # Petastorm uses an API that pyarrow has deprecated.
+        from petastorm.arrow_reader_worker import ArrowReaderWorker
+        from petastorm.fs_utils import get_filesystem_and_path_or_paths
+        from petastorm.reader import Reader
+        from petastorm.workers_pool.thread_pool import ThreadPool
+
+        class Tables(ArrowReaderWorker):
+            """Leaves a row group in Arrow. `make_batch_reader` makes an array of each row, and then stacks them."""
+
+            @staticmethod
+            def new_results_queue_reader() -> object:
+                return SimpleNamespace(batched_output=True, read_next=lambda pool, *_: pool.get_results())
+
+        system, paths = get_filesystem_and_path_or_paths([f"file://{file}"])
+        options = {"reader_pool": ThreadPool(1), "worker_class": Tables, "is_batched_reader": True}
+        with Reader(system, paths, [f"^{name}$" for name in names], shuffle_row_groups=False, **options) as reader:
+            return next(reader)
+
+
+def _as_arrays(table: pa.Table) -> dict[str, Array]:
+    found = {}
+    for name, chunks in zip(table.column_names, table.columns, strict=True):
+        column = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+        if pa.types.is_list(column.type):
+            flat = _writable(column.flatten())
+            found[name] = flat.reshape(len(column), len(flat) // len(column))
+        else:
+            values = _writable(column)
+            found[name] = values.astype(str) if pa.types.is_string(column.type) else values
+    return found
+
+
+def _writable(values: pa.Array) -> Array:
+    """Torch wants memory that it may write to. Arrow's is ours alone, so floats need no copy."""
+    if values.type == pa.float32() and len(values):
+        return np.frombuffer(values.buffers()[1], np.float32, len(values), 4 * values.offset)
+    return np.asarray(values.to_numpy(zero_copy_only=False, writable=True))

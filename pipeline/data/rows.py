@@ -21,6 +21,7 @@ class Recipe:
     layout: Layout  # Nothing in it is fitted yet.
     state: list[Path]  # What the raw structs `state` and `action` hold.
     action: list[Path]
+    presumed: dict[Path, int]  # The lengths of lists of which only the first rows were surveyed.
     episodic: bool
     timed: bool  # `sequence_number` is a time, in microseconds.
     unflagged: Ending  # What a last row with no flag means.

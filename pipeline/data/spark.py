@@ -16,6 +16,7 @@ from zipfile import ZipFile
 
 import psutil
 import pyarrow as pa
+import pyspark
 from py4j.protocol import Py4JError, Py4JJavaError
 from pyspark import SparkConf, SparkContext
 from pyspark.errors import PySparkException, PySparkRuntimeError
@@ -25,6 +26,7 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import StructType
 
 from pipeline.config import Config
+from pipeline.data.files import log_files
 from pipeline.data.values import literal
 from pipeline.errors import InputError, PipelineError, require
 from pipeline.processes import environment, no_survivors, own_signals
@@ -43,18 +45,22 @@ _SQL_SETTINGS = {
     "spark.sql.codegen.hugeMethodLimit": "8000",  # The JVM does not compile longer methods.
     "spark.sql.constraintPropagation.enabled": "false",  # Slow to plan with many features.
 }
+_SMALL_LOGS = 8 << 20
 _ABOUT_INPUT = r"MALFORMED_RECORD|_READ_FILE|CANNOT_MERGE|CAST_|DIVIDE_BY|_OVERFLOW|COLUMN_|AMBIGUOUS_REFERENCE"
 
 
 @contextmanager
 def spark_for(config: Config) -> Iterator[SparkSession]:
     log = config.output / "diagnostics" / "spark.log"
-    with spark_session(log, config.cluster.spark, config.cluster.spark_conf) as spark:
+    small = bool(config.logs.path) and sum(file.size for file in log_files(config.logs)) < _SMALL_LOGS
+    with spark_session(log, config.cluster.spark, config.cluster.spark_conf, small) as spark:
         yield spark
 
 
 @contextmanager
-def spark_session(log: Location, master: str | None = None, settings: Mapping[str, str] = {}) -> Iterator[SparkSession]:
+def spark_session(
+    log: Location, master: str | None = None, settings: Mapping[str, str] = {}, small: bool = True
+) -> Iterator[SparkSession]:
     """Spark's complaints about the logs, and its executors', leave the block as `InputError`."""
     for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
         logging.getLogger(name).disabled = True  # They print each error again, with its stack.
@@ -63,7 +69,7 @@ def spark_session(log: Location, master: str | None = None, settings: Mapping[st
     with ExitStack() as stack:
         if "PYSPARK_GATEWAY_PORT" in os.environ and not SparkContext._active_spark_context:  # Under spark-submit.
             SparkSession.builder.config(map=dict(settings)).getOrCreate()
-        spark = SparkSession._instantiatedSession or stack.enter_context(_started(log, master, settings))
+        spark = SparkSession._instantiatedSession or stack.enter_context(_started(log, master, settings, small))
         try:
             yield stack.enter_context(_borrowed(SparkSession.getActiveSession() or spark, settings))
         except (PySparkException, Py4JJavaError) as error:
@@ -169,7 +175,7 @@ def _log_file(log: Location, scratch: str) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def _started(log: Location, master: str | None, settings: Mapping[str, str]) -> Iterator[SparkSession]:
+def _started(log: Location, master: str | None, settings: Mapping[str, str], small: bool) -> Iterator[SparkSession]:
     home = os.environ.get("JAVA_HOME")
     require(
         shutil.which("java", path=f"{home}/bin" if home else None) is not None,
@@ -182,6 +188,9 @@ def _started(log: Location, master: str | None, settings: Mapping[str, str]) -> 
         scratch, mark = stack.enter_context(tempfile.TemporaryDirectory()), stack.enter_context(no_survivors())
         output = stack.enter_context(_log_file(log, scratch))
         options = f"-XX:+UseParallelGC -XX:-UsePerfData -Djava.io.tmpdir={scratch}"
+        options += (
+            " -XX:TieredStopAtLevel=1" * small
+        )  # On little data, the optimising compiler costs more than it saves.
         python = sys.executable if embedded else os.environ.get("PYSPARK_PYTHON", sys.executable)
         variables = {"PYSPARK_PYTHON": settings.get("spark.pyspark.python", python)}
         conf = SparkConf(loadDefaults=False).setMaster(master or "local[*]").setAppName("policyloop")
@@ -189,8 +198,13 @@ def _started(log: Location, master: str | None, settings: Mapping[str, str]) -> 
             # Hadoop looks this machine's name up, which would ask a name server if /etc/hosts lacks it.
             hosts = Path(scratch, "hosts")
             hosts.write_text(f"127.0.0.1 localhost {os.uname().nodename}\n")
-            options += f" -Djdk.net.hosts.file={hosts}"
+            options += f" -Djdk.net.hosts.file={hosts} -Darrow.enable_unsafe_memory_access=true"
+            conf.set("spark.shuffle.compress", "false")  # Floats do not shrink, and there is no network to spare.
             variables |= {"SPARK_LOCAL_IP": "127.0.0.1", "SPARK_LOCAL_HOSTNAME": "localhost"}
+            if Path(pyspark.__file__).is_file():  # It is not in an archive.
+                shutil.copy(Path(__file__).with_name("daemon.py"), Path(scratch, "policyloop_daemon.py"))
+                variables["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), scratch]))
+                conf.set("spark.python.daemon.module", "policyloop_daemon")
             conf.set("spark.sql.shuffle.partitions", str(2 * (os.cpu_count() or 1)))
         conf.set("spark.driver.memory", f"{max(1024, psutil.virtual_memory().available // 3 >> 20)}m")
         conf.set("spark.driver.extraJavaOptions", options)

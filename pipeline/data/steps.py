@@ -5,6 +5,7 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
+import pyarrow as pa
 from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
@@ -12,7 +13,7 @@ from pyspark.sql import types as T
 from pipeline.config import Config
 from pipeline.config.logs import Logs
 from pipeline.data.actions import allowed_column, declared_bounds, describe_actions, evident_kind
-from pipeline.data.arrays import Path, unbundled
+from pipeline.data.arrays import Path, is_list, lengths, unbundled
 from pipeline.data.fields import Survey, declared_type
 from pipeline.data.items import Items, with_items
 from pipeline.data.pictures import decoded, survey_pictures
@@ -28,7 +29,6 @@ from pipeline.schema import Ending, Field, Layout, metric_column, policy_column
 from pipeline.text_files import format_of
 
 _GLANCE = 300  # Rows that show which columns are plain numbers.
-_WORTH_A_GLANCE = 50_000
 
 
 class Steps(NamedTuple):
@@ -36,7 +36,8 @@ class Steps(NamedTuple):
     recipe: Recipe
 
 
-def to_steps(frame: DataFrame, config: Config, items: Items | None, rows: int) -> Steps:
+def to_steps(frame: DataFrame, config: Config, items: Items | None, *, glance: bool) -> Steps:
+    """With `glance`, the first rows spare most of the survey, and the recipe presumes the lengths of some lists."""
     logs, table = config.logs, Table(frame)
     named = {
         key: table.scalar(name, f"logs.{key}")
@@ -60,7 +61,9 @@ def to_steps(frame: DataFrame, config: Config, items: Items | None, rows: int) -
     shown = [table.find(name, "logs.images") for name in logs.images]
     state = [path for path in _state_paths(table, config) if path not in shown]
     action = [table.find(name, "logs.action") for name in logs.action]
-    seen = _survey(table, config, state, action, allowed, rows)
+    seen = Seen(evident_kind(logs, table.at(action[0]), allowed), config.features.types)
+    unsettled, presumed = _glance(table, state, seen.state) if glance else (state, {})
+    _survey(table, seen, unsettled, action, allowed)
     layout = Layout(
         state=seen.state.fields(logs.state, logs.day_first),
         pictures=survey_pictures(table, shown),
@@ -99,6 +102,7 @@ def to_steps(frame: DataFrame, config: Config, items: Items | None, rows: int) -
         layout=layout,
         state=state,
         action=action,
+        presumed=presumed,
         episodic=bool(logs.episode),
         timed=timed,
         unflagged=unflagged[logs.last_row] if logs.episode else Ending.TERMINAL,
@@ -125,40 +129,33 @@ def _state_paths(table: Table, config: Config) -> list[Path]:
     return table.find_all(logs.state, "logs.state", made_from(roles, logs.derive))
 
 
-def _survey(
-    table: Table, config: Config, state: list[Path], action: list[Path], allowed: Value | None, rows: int
-) -> Seen:
-    kind = evident_kind(config.logs, table.at(action[0]), allowed)
-    seen, bundle = Seen(kind, config.features.types), table.bundle(state)
-    if rows > _WORTH_A_GLANCE and state:
-        state, bundle = _unsettled(table, state, seen.state)
-    columns = [bundle.alias("state"), table.bundle(action).alias("action")]
+def _survey(table: Table, seen: Seen, state: list[Path], action: list[Path], allowed: Value | None) -> None:
+    columns = [table.bundle(state).alias("state"), table.bundle(action).alias("action")]
     columns += [] if allowed is None else [allowed.column.alias("allowed")]
-    look = partial(Seen(kind, config.features.types).see, state=state, action=action)
+    look = partial(Seen(seen.kind, seen.state.types).see, state=state, action=action)
     for each in gathered(table.frame.select(columns), look):
         seen.add(each)
-    return seen
 
 
-def _unsettled(table: Table, state: list[Path], survey: Survey) -> tuple[list[Path], Column]:
-    """Adds to `survey` the plain numbers among the first rows, and returns what the other rows could change."""
-    first = table.frame.select(table.bundle(state)).limit(_GLANCE).toArrow()[0].combine_chunks()
-    found = Survey(survey.types).see(unbundled(first, state)).values
-    survey.values |= {path: None for path, counts in found.items() if counts is None}
+def _glance(table: Table, state: list[Path], survey: Survey) -> tuple[list[Path], dict[Path, int]]:
+    """Adds to `survey` the plain numbers in the first rows, which most features are.
 
-    def is_settled(path: Path, kind: T.DataType) -> bool:
-        if isinstance(kind, T.StructType):
-            return all(is_settled((*path, field.name), field.dataType) for field in kind)
+    Returns the columns that still need surveying, and the lengths of the lists that seem not to.
+    """
+    first = unbundled(table.frame.select(table.bundle(state)).limit(_GLANCE).toArrow()[0].combine_chunks(), state)
+    survey.values |= {path: None for path, counts in Survey(survey.types).see(first).values.items() if counts is None}
+
+    def is_settled(path: Path, kind: pa.DataType) -> bool:
+        if pa.types.is_struct(kind):
+            return all(is_settled((*path, field.name), field.type) for field in kind)
         return path in survey.values
 
-    rest, members = [], []
-    for path in state:
-        if path in survey.values or is_settled(path, (value := table.at(path)).type):
-            continue
-        length = next(index for index in range(len(found) + 1) if (*path, index) not in survey.values)
-        rest.append(path)
-        members.append(F.when(F.size(value.column) > length, value.column) if length else value.column)
-    return rest, F.struct(*(m.alias(str(i)) for i, m in enumerate(members))) if rest else table.bundle([])
+    presumed = {}
+    for path, values in first.items():
+        sizes = set(lengths(values).tolist()) if is_list(values) else set()
+        if len(sizes) == 1 and all((*path, index) in survey.values for index in range(max(sizes) or 1)):
+            presumed[path] = max(sizes)
+    return [path for path in state if path not in presumed and not is_settled(path, first[path].type)], presumed
 
 
 def _check_names(config: Config, layout: Layout) -> None:

@@ -17,20 +17,23 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyspark.sql import Column
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
+from pipeline.config import Config
+from pipeline.data.items import Items
 from pipeline.data.parts import Slot, write_parts
 from pipeline.data.spark import gathered
-from pipeline.data.steps import Steps
+from pipeline.data.steps import Steps, to_steps
 from pipeline.data.tally import Tally
 from pipeline.data.values import literal
 from pipeline.schema import Layout, Part
-from pipeline.storage import Location
+from pipeline.storage import Location, remove
 
 _SALT = "policyloop split 1"  # Changing it would let a stored model be judged on its training episodes.
 _DRAW_BITS = 53
 _PART_BYTES = 32 << 20
+_WORTH_A_GLANCE = 20_000  # Rows.
 
 
 class Target(NamedTuple):
@@ -52,12 +55,20 @@ def episode_hash(name: Column) -> Column:
     return F.xxhash64(F.lit(_SALT), name)
 
 
-def write(steps: Steps, targets: Sequence[Target], holdout: float) -> list[Segment]:
-    """A step's column `target` says which it belongs to."""
+def write(frame: DataFrame, config: Config, items: Items | None, targets: Sequence[Target]) -> list[Segment]:
+    """With `logs.time`, a row's column `TARGET` says which it belongs to."""
+    glance = sum(target.rows for target in targets) > _WORTH_A_GLANCE
+    segments = _write(to_steps(frame, config, items, glance=glance), targets, config.holdout)
+    return segments or _write(to_steps(frame, config, items, glance=False), targets, config.holdout)
+
+
+def _write(steps: Steps, targets: Sequence[Target], holdout: float) -> list[Segment]:
+    """Empty if the recipe presumed too much."""
     slots: list[Slot] = []
     owners: list[int] = []
     plans = []
     for index, (folder, rows) in enumerate(targets):
+        remove(folder)
         parts = rows * steps.recipe.row_bytes / _PART_BYTES
         heldout, training = math.ceil(parts * holdout), math.ceil(parts * (1 - holdout))
         plans.append([len(slots), heldout, training])
@@ -81,6 +92,8 @@ def write(steps: Steps, targets: Sequence[Target], holdout: float) -> list[Segme
 
     segments = [Segment(steps.recipe.layout, steps.recipe.timed) for _ in targets]
     for written in gathered(frame, partial(write_parts, recipe=steps.recipe, slots=slots)):
+        if written is None:
+            return []
         segment = segments[owners[written.slot]]
         segment.parts += filter(None, [written.part])
         segment.tally.add(written.tally)
