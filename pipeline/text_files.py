@@ -120,14 +120,16 @@ def csv_rows(url: str, style: Style) -> Iterator[list[str]]:
         text = islice(lines(url, style), (style.header_line or 1) - 1, None)
         first = list(islice(text, _FIRST_LINES))
         separator = style.separator or max(",;\t|", key=lambda mark: _regularity(_split(first, mark)))
-        most = max(map(_filled, _split(first, separator)), default=0)
-        reader = _split(chain(first, text), separator)
+        usual = _regularity(_split(first, separator))[1]
+        most = max((_filled(row) for row in _split(first, separator) if len(row) == usual), default=0)
+        reader = _split(chain(first, text, ["\n"]), separator)
         # Titles and export details have fewer cells than the table has.
         header = next((row for row in reader if style.header_line or _filled(row) >= max(1, 0.75 * most)), None)
         if header is None:
             return
         width = len(header)
         yield [name.strip() or f"_c{index}" for index, name in enumerate(header)]
+        row = header
         for row in reader:
             if row == header or not ((row and row[0].strip()) or "".join(row).strip()):
                 continue
@@ -140,6 +142,8 @@ def csv_rows(url: str, style: Style) -> Iterator[list[str]]:
                 )
                 row = (row + [""] * width)[:width]
             yield row
+        if row:  # The empty line that was added above has gone into a cell, as have all since the quote.
+            raise ValueError(f"a quote is never closed: {separator.join(row)!r:.60}")
 
 
 def _split(text: Iterable[str], separator: str) -> Iterator[list[str]]:

@@ -30,6 +30,8 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a password.
         line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin} is not valid YAML{line}: {error.problem}") from None
+        pasted = "\xa0".encode() in (text.encode() if isinstance(text, str) else text)
+        hint = ". It has no-break spaces, as text copied from a web page does: retype them." * pasted
+        raise InputError(f"{origin} is not valid YAML{line}: {error.problem}{hint}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{origin} is not valid YAML in UTF-8: {' '.join(str(error).split())}") from None

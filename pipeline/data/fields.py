@@ -18,6 +18,11 @@ from pipeline.errors import InputError, require
 from pipeline.export.serving import MISSING, NUMERIC_DATE, fold, instant
 from pipeline.schema import Field
 
+_SAY_WHICH = (
+    "Say which it is, under features.types: category, or a numeric type such as continuous "
+    "(which makes anything else missing)."
+)
+NUMBERS_AS_CATEGORIES = "whole numbers in text are read as categories. For amounts, set features.types to continuous."
 FEW = 10  # Up to this many different numbers may be codes.
 _EXACT_IN_FLOAT32 = 1 << 24
 _NUMBER = re.compile(r"[+-]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
@@ -123,7 +128,7 @@ class Survey:
         if declared == "enum":
             return Field(path, levels, lenient=True)
         given = [text for text in levels if text.lower() not in MISSING]
-        if given and all(map(is_time, given)):
+        if given and (is_time(given[0]) or is_time(given[len(given) // 2])) and _are_times(name, given, declared):
             return Field(path, lenient=bool(declared), dates=date_order(given, day_first, f"the feature {name!r}"))
         return Field(path, levels if not declared and _is_category(name, levels) else None, lenient=bool(declared))
 
@@ -141,6 +146,14 @@ def _may_be_codes(path: Path, values: pa.Array) -> bool:
 
 def is_time(text: str) -> bool:
     return instant(text, "day_first") is not None or instant(text, "month_first") is not None
+
+
+def _are_times(name: str, texts: Sequence[str], declared: str | None) -> bool:
+    odd = [text for text in texts if not is_time(text)]
+    mostly = len(texts) - len(odd) > max(FEW, 0.8 * len(texts))
+    if odd and mostly and not declared:
+        raise InputError(f"the feature {name!r} holds times, but also {odd[0]!r}. {_SAY_WHICH}")
+    return mostly or not odd
 
 
 def date_order(
@@ -165,7 +178,6 @@ def mostly_numbers(texts: Collection[str]) -> bool:
 
 
 def _is_category(name: str, texts: Sequence[str]) -> bool:
-    remedy = "Say which it is, under features.types: category, or"
     if nested := next(filter(_is_json, texts), None):
         raise InputError(
             f"the feature {name!r} is text that holds JSON, or is nested in only some rows, as in {nested!r:.60}. "
@@ -176,12 +188,8 @@ def _is_category(name: str, texts: Sequence[str]) -> bool:
     # As categories, their order would be lost without a word.
     odd = [text for text in texts if not _NUMBER.fullmatch(text) and text.lower() not in MISSING]
     if odd and not any(re.fullmatch(r"0\d+", text) for text in odd):
-        if re.fullmatch(r"-?\d+[.,]\d{3}", odd[0]):
-            remedy = f"In CSV, set logs.decimal to its decimal mark. Otherwise: {remedy}"
-        raise InputError(
-            f"the feature {name!r} holds numbers, but also {odd[0]!r}. {remedy} a numeric type such as "
-            "continuous (which makes anything else missing)."
-        )
+        grouped = " In CSV, logs.decimal says how to read that." * bool(re.fullmatch(r"-?\d+[.,]\d{3}", odd[0]))
+        raise InputError(f"the feature {name!r} holds numbers, but also {odd[0]!r}.{grouped} {_SAY_WHICH}")
     return bool(odd) or not any("." in text for text in texts)
 
 

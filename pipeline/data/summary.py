@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from pipeline.data.fields import NUMBERS_AS_CATEGORIES, mostly_numbers
 from pipeline.data.reader import Dataset
 
 _SHOWN = 6
@@ -27,6 +28,7 @@ def describe(dataset: Dataset) -> dict[str, Any]:
         "reward_sum": manifest.reward_sum,
         "features": dict(types.most_common()) | ({"picture": len(layout.pictures)} if layout.pictures else {}),
         "features_left_out": list(manifest.left_out),
+        "numbers_as_categories": [field.name for field in layout.state if mostly_numbers(field.levels or ())],
         "days": [min(manifest.days), max(manifest.days)] if manifest.days else None,
         "rejections": manifest.rejections,
         "rejected": str(dataset.rejected) if manifest.rejections else None,
@@ -60,6 +62,8 @@ def in_words(data: Mapping[str, Any]) -> str:
         "set aside": _counted(aside)
         + "".join(f"\n{'':16}{why}: {n:,} of the episodes" for why, n in data["rejections"].items()),
     }
+    if data["numbers_as_categories"]:
+        lines["check"] = f"{_some(data['numbers_as_categories'])}: {NUMBERS_AS_CATEGORIES}"
     return "\n".join(f"  {label:14}{text}" for label, text in lines.items())
 
 

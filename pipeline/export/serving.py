@@ -361,6 +361,8 @@ def number(value: Any, field: Mapping[str, Any]) -> float:
             if word in MISSING or word in ("true", "false"):
                 return math.nan if word in MISSING else float(word == "true")
             moment = instant(value.strip(), field.get("dates"))
+            if moment is None and field.get("dates"):
+                raise ValueError  # A number here could be a spreadsheet's days as well as seconds.
             return float(word) if moment is None else moment
         if _absent(value):
             return math.nan

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.data.arrays import distinct, encode, is_list, lengths, numbers, present
-from pipeline.data.fields import Survey, date_order, natural
+from pipeline.data.fields import NUMBERS_AS_CATEGORIES, Survey, date_order, mostly_numbers, natural
 from pipeline.data.init import roles
 from pipeline.data.init.draft import Draft
 from pipeline.data.init.leaks import leaks
@@ -252,6 +252,9 @@ class _Proposal:
                 )
             except InputError as error:
                 self.draft.warn(str(error))
+        for field in fields:
+            if mostly_numbers(field.levels or ()):
+                self.draft.warn(f"{field.name!r}: {NUMBERS_AS_CATEGORIES}")
         values = encode({(name,): self.columns[name][:size] for name in {str(f.path[0]) for f in fields}}, fields, size)
         found: dict[Field, str] = {}
         for role in ("action", "reward"):

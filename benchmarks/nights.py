@@ -1,0 +1,37 @@
+"""What one more day costs, beside a rebuild: python -m benchmarks.nights [--days 30] [--rows 300000]"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks.machine import CONFIG, timed, write_logs
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--days", type=int, default=30)
+    parser.add_argument("--rows", type=int, default=300_000, help="a day, of 64 features")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, rows = Path(scratch), arguments.rows
+        (folder / "config.yaml").write_text(CONFIG)
+
+        def add(day):
+            write_logs(folder / "logs" / f"{day:03d}.parquet", rows, day * rows, day)
+
+        def run():
+            window = f"logs.window={arguments.days}d"
+            return timed("-m", "jobs.preprocess", folder / "config.yaml", "logs.time=at", window)
+
+        for day in range(arguments.days):
+            add(day)
+        results = {"every day": run()}
+        add(arguments.days)
+        results |= {"one more day": run(), "nothing new": run()}
+    print(f"{arguments.days} days of {rows:,} rows\n{'':16}{'seconds':>10}{'CPU seconds':>14}")
+    for name, (wall, cpu) in results.items():
+        print(f"{name:16}{wall:10.1f}{cpu:14.1f}")
+
+
+if __name__ == "__main__":
+    main()
