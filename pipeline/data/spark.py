@@ -130,7 +130,7 @@ def summary(error: Exception) -> str:
 @contextmanager
 def _borrowed(theirs: SparkSession, settings: Mapping[str, str]) -> Iterator[SparkSession]:
     """A copy has their views and tables, and its settings are its own."""
-    context, jvm = theirs.sparkContext, cast(Any, theirs._jvm)
+    context = theirs.sparkContext
     spark = SparkSession(context, theirs._jsparkSession.cloneSession())
     for key, value in {**_SQL_SETTINGS, **settings}.items():
         if spark.conf.isModifiable(key):
@@ -141,13 +141,18 @@ def _borrowed(theirs: SparkSession, settings: Mapping[str, str]) -> Iterator[Spa
     cache = spark._jsparkSession.sharedState().cacheManager()
     was_empty = cache.isEmpty()
     try:
+        _activate(spark)
         yield spark
     finally:
         with suppress(Py4JError, OSError):
-            if was_empty:
+            _activate(theirs)
+            if was_empty:  # Otherwise it holds the caller's own frames.
                 cache.clearCache()
-            jvm.org.apache.spark.sql.SparkSession.setActiveSession(theirs._jsparkSession)
-        SparkSession._activeSession = SparkSession._instantiatedSession = theirs
+
+
+def _activate(spark: SparkSession) -> None:
+    SparkSession._activeSession = spark
+    cast(Any, spark._jvm).org.apache.spark.sql.SparkSession.setActiveSession(spark._jsparkSession)
 
 
 def _ship_package(context: SparkContext) -> None:

@@ -169,7 +169,7 @@ class _Proposal:
         allowed, acted = self.columns[self.roles["allowed"]], present(self.columns[self.roles["action"]])
         if pa.types.is_nested(allowed.type.value_type) or lengths(allowed)[~acted].all():
             return False
-        return len({frozenset(names or ()) for names in allowed.filter(acted).to_pylist()}) == 1
+        return len({frozenset(names or ()) for names in allowed.filter(pa.array(acted)).to_pylist()}) == 1
 
     def _reward(self) -> None:
         outcomes = [name for name in self._spare() if roles.is_outcome(name) and roles.is_numeric(self.columns[name])]
