@@ -42,7 +42,7 @@ def until(happened, process=None):
                 return found
         assert not ended, "the process ended first"
         assert time.monotonic() < deadline
-        time.sleep(0.02)
+        time.sleep(0.05)
 
 
 def listening(port, process=None):

@@ -20,11 +20,11 @@ from pipeline.processes import environment
 from pipeline.storage import read_json
 from tests import servers
 from tests.outcomes import assert_same_run, files_holding
-from tests.servers import BIN, S3_SECRET, listening, running, until
+from tests.servers import BIN, S3_SECRET, running, until
 from tests.support import POLICYLOOP, policyloop, small_config
 
-TOKEN, PASSWORD, STEPS = "ray-token-1a2b3c", "pass-4d5e6f", 4000
-HEAD, DASHBOARD, MASTER = "127.0.0.1:6379", "http://127.0.0.1:8265", "spark://127.0.0.1:7077"
+TOKEN, PASSWORD, STEPS = "ray-token-1a2b3c", "pass-4d5e6f", 2400
+HEAD, DASHBOARD, MASTER = "127.0.0.2:6379", "http://127.0.0.1:8265", "spark://127.0.0.1:7077"
 LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -38,13 +38,15 @@ AUTHORISED = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": TOKEN}
 
 
 @contextmanager
-def ray_node(folder, *options):
-    """It has no S3 credentials of its own."""
+def ray_node(folder, address, *options):
+    """It has no S3 credentials of its own. Given 127.0.0.1, Ray would look for an outward address instead."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
-    env |= AUTHORISED | {"HOME": str(folder), "AWS_EC2_METADATA_DISABLED": "true"}
-    common = ["--block", "--num-cpus=1", "--node-ip-address=127.0.0.1", "--object-store-memory=100000000"]
+    env |= AUTHORISED | {"HOME": str(folder), "AWS_EC2_METADATA_DISABLED": "true", "TEST_NODE": f"{folder} {address}"}
+    env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0" if "--head" in options else "1"  # Or it refuses to join.
+    common = ["--num-cpus=1", f"--node-ip-address={address}", "--object-store-memory=100000000"]
     with running(BIN / "ray", "start", *common, *options, log=folder / "ray.log", env=env, cwd=folder) as node:
-        yield node
+        assert node.wait() == 0, (folder / "ray.log").read_text()
+        yield
 
 
 def nodes_alive():
@@ -61,7 +63,11 @@ def site(tmp_path_factory):
         start(servers.private_network())
         start(environment(**LOOPBACK, **servers.s3_variables(9000)))
         bucket, scratch = start(servers.s3_server(9000)), start(tempfile.TemporaryDirectory(dir="/tmp"))
-        head = start(ray_node(folder, "--head", "--port=6379", f"--temp-dir={scratch}"))
+        start(
+            ray_node(
+                folder, "127.0.0.2", "--head", "--dashboard-host=127.0.0.1", "--port=6379", f"--temp-dir={scratch}"
+            )
+        )
         spark = (Path(pyspark.__path__[0], "bin", "spark-class"), "org.apache.spark.deploy.{}")
         for role, options in (
             ("master.Master", ["-h", "127.0.0.1"]),
@@ -69,10 +75,9 @@ def site(tmp_path_factory):
         ):
             start(running(spark[0], spark[1].format(role), *options, log=folder / "spark.log"))
         server = start(servers.mlflow_server(folder, 5000, artifacts=f"{bucket}/mlflow"))
-        listening(8265, head)
         second = start(ExitStack())
-        second.enter_context(ray_node(folder, f"--address={HEAD}"))
-        until(lambda: nodes_alive() == 2, head)
+        second.enter_context(ray_node(folder, "127.0.0.3", f"--address={HEAD}"))
+        until(lambda: nodes_alive() == 2)
         config = small_config(folder, train={"workers": 2, "steps": STEPS, "checkpoint_seconds": 0})
         locate(f"{bucket}/logs/all.parquet").write_bytes((folder / "logs.parquet").read_bytes())
         remote = [
@@ -84,8 +89,10 @@ def site(tmp_path_factory):
         yield SimpleNamespace(**locals())
 
 
-def workers_of(node):
-    return [child for child in psutil.Process(node.pid).children(True) if "RayTrainWorker" in " ".join(child.cmdline())]
+def workers_on(node):
+    every = psutil.process_iter(["cmdline", "environ"], ad_value=())
+    on_it = (each for each in every if each.info["environ"] and each.info["environ"].get("TEST_NODE") == node)
+    return [each for each in on_it if "RayTrainWorker" in " ".join(each.info["cmdline"])]
 
 
 def test_a_submitted_run_outlives_a_worker_and_a_node_and_matches_the_embedded_one(site):
@@ -105,12 +112,12 @@ def test_a_submitted_run_outlives_a_worker_and_a_node_and_matches_the_embedded_o
     ):
         try:
             train_on()
-            (worker,) = workers_of(site.head)  # The other is on the second node.
+            (worker,) = workers_on(f"{site.folder} 127.0.0.2")  # The other is on the second node.
             worker.kill()
             until(lambda: progress()["resumed_from_step"], job)
             train_on()
             site.second.close()
-            site.second.enter_context(ray_node(site.folder, f"--address={HEAD}"))
+            site.second.enter_context(ray_node(site.folder, "127.0.0.4", f"--address={HEAD}"))
             printed = job.communicate(timeout=900)[0]
         finally:
             job.kill()

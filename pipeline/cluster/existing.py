@@ -4,6 +4,7 @@ import logging
 import os
 import socket
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -47,7 +48,7 @@ def existing_ray(address: str, config: Config) -> Iterator[None]:
     in_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ  # Its workers already have its code.
     try:
         # A .gitignore above an installed package, as in a virtual environment, would leave all of it out.
-        with own_signals(), environment(RAY_RUNTIME_ENV_IGNORE_GITIGNORE="1"):
+        with own_signals(), environment(RAY_RUNTIME_ENV_IGNORE_GITIGNORE="1"), warnings.catch_warnings(action="ignore"):
             ray.init(
                 address,
                 runtime_env=None if in_job else {"py_modules": [*map(str, own_code(config))]},
