@@ -96,7 +96,11 @@ class _Command:
 
     def _night(self, store: Store) -> Result:
         config, shelf = self.config, Shelf(store)
-        champion = shelf.last_champion()
+        try:
+            with store.explained():
+                champion = shelf.champion()
+        except Unavailable as outage:
+            champion = shelf.last_seen(outage)
         try:
             data = dataset_folder(config)
         except Blocked as why:
@@ -154,6 +158,7 @@ class _Command:
         result |= {"outcome": "blocked", "reason": redact(str(why)), "promoted": False, "policies": []}
         result |= {"champion": named(champion), "seconds": self.seconds}
         if record:
+            result["dataset"] = describe(record.dataset) if record.dataset else None
             with suppress(Unavailable), record.store.explained():  # An outage must not hide the verdict.
                 result |= {"tracking_uri": record.store.shown, "run_id": record.run.id}
                 record.finish(result)
@@ -182,11 +187,11 @@ def rollback(config: Config) -> Result:
 
 
 def status(config: Config) -> Result:
-    with Store(config).session() as store:
-        registry = Registry(store)
-        return {
-            "champion": named(registry.champion()),
-            "challenger": named(registry.challenger()),
-            "delivered": delivered(registry),
-            "runs": recent_runs(config.output),
-        }
+    store, runs = Store(config), recent_runs(config.output)
+    try:
+        with store.session():
+            registry = Registry(store)
+            champion, challenger, past = registry.champion(), registry.challenger(), delivered(registry)
+    except Unavailable as outage:  # That may be just what `runs` has to tell.
+        champion, challenger, past = Shelf(store).last_seen(outage), None, []
+    return {"champion": named(champion), "challenger": named(challenger), "delivered": past, "runs": runs}

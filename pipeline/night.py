@@ -11,7 +11,7 @@ from pipeline.console import stage
 from pipeline.data.reader import Dataset
 from pipeline.data.summary import describe
 from pipeline.evaluation.judge import judge
-from pipeline.evaluation.sample import LOGGED
+from pipeline.evaluation.sample import FOLDS, LOGGED
 from pipeline.evaluation.verdict import Rules
 from pipeline.export.model import Model, is_whole
 from pipeline.export.serving import policy_folder
@@ -104,6 +104,7 @@ class Night:
             for job in pending:
                 remove(job.model)
                 remove(job.policy)
+            self.cluster.warm_up(load_sample.__module__, FOLDS)
             bars = {job.name: job.schedule.steps for job in jobs}
             with stage("train", self.seconds, bars) as show, self.record.live(show):
                 if config.train.online:

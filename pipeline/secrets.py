@@ -9,6 +9,7 @@ from urllib.parse import unquote
 SENSITIVE = r"(?i:secret|passw|pwd\b|token|credential|signature|(?:access|account|api|private)[._-]?key)"
 _USER = re.compile(r"(?<=://)(?:[^/\s@:]*:(?!\d+/)[^\s'\"]*|[^/\s]*)@")  # A password may hold an unescaped / or @.
 _PARAMETER = re.compile(rf"([?&;](?:[\w.-]*{SENSITIVE}[\w.-]*|sig)=)[^&;\s'\"]+")
+_QUOTED = re.compile(r"(?i)((?:password|secret)['\"]?\s*[=:]?\s*)('[^']*'|\"[^\"]*\")")  # As in a query's options.
 _SHORTEST = 6  # Hiding a shorter value wherever it occurs would garble messages, and so give it away.
 _known: set[str] = set()
 
@@ -36,7 +37,7 @@ def redact(text: str) -> str:
         for name, value in os.environ.items()
         if re.search(SENSITIVE, name) and not re.search("^(OLD)?PWD$|_(FILE|PATH)$", name)
     }
-    text = without_credentials(text)
+    text = _QUOTED.sub(r"\1'***'", without_credentials(text))
     for secret in sorted(_known | variables, key=len, reverse=True):
         text = text.replace(secret, "***") if len(secret) >= _SHORTEST else text
     return text

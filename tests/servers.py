@@ -15,7 +15,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import boto3
-import fsspec
+import fsspec.asyn
 import pytest
 import requests
 from moto.server import ThreadedMotoServer
@@ -70,8 +70,10 @@ def private_network():
             pytest.skip("needs a network namespace: run as root, or under `unshare --map-root-user --net`")
         try:
             subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+            fsspec.asyn.reset_after_fork()  # Its thread belongs to the network that it was started in.
             yield
         finally:
+            fsspec.asyn.reset_after_fork()
             assert libc.setns(outside.fileno(), _NEW_NETWORK) == 0
 
 

@@ -249,7 +249,7 @@ def assert_failed_cleanly(folder, survivors):
 def test_a_failure_is_one_message(config, override, variables, status, message):
     env, survivors = marked()
     done = policyloop("run", config, override, "--json", env=env | variables)
-    (said,) = (line for line in done.stderr.splitlines() if not re.fullmatch(r"\w+ (\.\.\.|took .*)", line))
+    (said,) = (line for line in done.stderr.splitlines() if not re.fullmatch(r"\w+ (\.\.\.|took .*)|  .*", line))
     assert (done.returncode, done.stdout) == (status, "")
     assert said.startswith(message)
     assert_failed_cleanly(config.parent, survivors)

@@ -11,6 +11,8 @@ from types import SimpleNamespace
 import mlflow
 import pytest
 
+from pipeline import driver
+from pipeline.config import load_config
 from pipeline.storage import read_json
 from tests.outcomes import assert_same_run, files_holding
 from tests.servers import Relay, free_port, http_server, mlflow_server, until
@@ -121,7 +123,8 @@ def test_mlflow_goes_down_during_training(story):
         assert story.progress()["step"] < STEPS
         assert process.wait() == 1
     assert story.progress()["step"] == STEPS and story.file("candidates/**/policy.onnx")
-    assert story.said().endswith("the same command resumes.\n")
+    status = driver.status(load_config(story.config))
+    assert status["champion"] is None and "cannot use MLflow" in status["runs"][0]["reason"]
 
 
 def test_killed_while_evaluating_having_started_during_the_outage(story):
@@ -163,6 +166,6 @@ def test_it_ends_as_an_undisturbed_run_does(story):
     assert_same_run(finished, undisturbed, story.client)
     runs = story.client.search_runs([story.client.get_run(finished["run_id"]).info.experiment_id])
     assert [run.info.status for run in runs] == ["FINISHED"] * 2
-    history = json.loads(policyloop("status", story.config, "--json").stdout)["runs"]
+    history = driver.status(load_config(story.config))["runs"]
     assert [run["outcome"] for run in history[:6]] == ["promoted", "killed", "failed", "killed", "failed", "killed"]
     assert files_holding(story.folder, PASSWORD) == [story.config]

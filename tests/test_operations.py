@@ -138,6 +138,7 @@ def test_retention_clears_only_what_old_runs_alone_have_noted(output):
         ("at http://ann:p@ss/w0rd@host:5000/x", "at http://host:5000/x"),
         ("https://token@host/x and postgresql://a:b@db/c", "https://host/x and postgresql://db/c"),
         ("jdbc:x://db;user=ann;password=w0rd;y=1", "jdbc:x://db;user=ann;password=***;y=1"),
+        ("OPTIONS (user 'ann', password 'w0 rd')", "OPTIONS (user 'ann', password '***')"),
         ("https://h/f?X-Amz-Signature=abc&a=1", "https://h/f?X-Amz-Signature=***&a=1"),
         ("it said from-the-environment, and from-the-config", "it said ***, and ***"),
         ("http://host:5000/a@b models:/x@champion /home/ann", None),

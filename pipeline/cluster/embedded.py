@@ -29,6 +29,7 @@ def embedded_ray(workers: int, logs: Location) -> Iterator[None]:
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Ray then takes 127.0.0.1 for its address.
             RAY_USAGE_STATS_ENABLED="0",
             RAY_worker_niceness="0",  # By default, anything else on the machine would starve the workers.
+            RAY_kill_idle_workers_interval_ms="0",  # They have imports that later tasks need.
             RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO="0",
             GLOO_SOCKET_IFNAME=_LOOPBACK,
             NCCL_SOCKET_IFNAME=_LOOPBACK,

@@ -51,7 +51,7 @@ def existing_ray(address: str, config: Config) -> Iterator[None]:
         with own_signals(), environment(RAY_RUNTIME_ENV_IGNORE_GITIGNORE="1"), warnings.catch_warnings(action="ignore"):
             ray.init(
                 address,
-                runtime_env=None if in_job else {"py_modules": [*map(str, own_code(config))]},
+                runtime_env=None if in_job else shipping(config),
                 log_to_driver=False,
                 logging_level=logging.ERROR,
             )
@@ -63,7 +63,12 @@ def existing_ray(address: str, config: Config) -> Iterator[None]:
         ray.shutdown()
 
 
-def own_code(config: Config) -> list[Path]:
+def shipping(config: Config, *more: Path) -> dict[str, list[str]]:
+    """A runtime environment. Not a `working_dir`: each node that shares a disk would delete it and unpack it again."""
+    return {"py_modules": [*map(str, (*_own_code(config), *more))], "excludes": ["__pycache__"]}
+
+
+def _own_code(config: Config) -> list[Path]:
     """This package, and the modules that the config names unless they are installed, as nodes are expected to have."""
     train = config.train
     names = [c.algorithm for c in train.candidates or ()]

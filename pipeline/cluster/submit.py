@@ -16,7 +16,7 @@ from typing import Any
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 
-from pipeline.cluster.existing import check_reachable, own_code
+from pipeline.cluster.existing import check_reachable, shipping
 from pipeline.config import Config, load_config
 from pipeline.config.section import seconds
 from pipeline.console import console
@@ -27,23 +27,19 @@ from pipeline.secrets import redact, remember_password
 RESULT = "policyloop result: "  # Starts the line of the job's log that holds it.
 _ORDER = "order.json"
 # A node that was started without activating its environment has another `python`, and may have ours.
-_ENTRYPOINT = 'P={}; python -c "import ray" 2>/dev/null && P=python; exec "$P" -m jobs.submitted'
+_ENTRYPOINT = 'P={}; python -c "import ray" 2>/dev/null && P=python; exec "$P" -P -m jobs.submitted'
 
 
 def submit(given: Mapping[str, Any], base: Path, code: Path, *, wait: bool) -> dict[str, Any]:
     """`given` is a config's contents, and `code` the package of entry points. Returns the run's result, and `job`."""
     config = load_config(given, base=base)
     with _client(config) as client, tempfile.TemporaryDirectory() as bundle:
-        for source in (code, *own_code(config)):
-            if source.is_dir():
-                shutil.copytree(source, Path(bundle, source.name), ignore=shutil.ignore_patterns("__pycache__"))
-            else:
-                shutil.copy(source, bundle)
+        entry_points = shutil.copytree(code, Path(bundle, code.name), ignore=shutil.ignore_patterns("__pycache__"))
         # In a file, since Ray logs a job's command and variables, and these may hold credentials.
-        Path(bundle, _ORDER).write_text(json.dumps(_order(given, base, config), default=str))
+        (entry_points / _ORDER).write_text(json.dumps(_order(given, base, config), default=str))
         job = client.submit_job(
             entrypoint=_ENTRYPOINT.format(shlex.quote(sys.executable)),
-            runtime_env={"working_dir": bundle},
+            runtime_env=shipping(config, entry_points),
             metadata={"name": config.name},
         )
     console.print(f"submitted as {job}")
@@ -76,9 +72,9 @@ def _order(given: Mapping[str, Any], base: Path, config: Config) -> dict[str, An
     return {"config": {**given, **settled}, "base": base, "variables": config.cluster.forwarded()}
 
 
-def ordered_config() -> Config:
+def ordered_config(code: Path) -> Config:
     """Within the job."""
-    order = json.loads(Path(_ORDER).read_bytes())
+    order = json.loads((code / _ORDER).read_bytes())
     os.environ.update(order["variables"])
     return load_config(order["config"], base=Path(order["base"]))
 

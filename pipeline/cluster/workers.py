@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,6 +29,7 @@ from pipeline.storage import Location
 
 Device = Literal["auto", "cpu", "cuda"]
 _START_SECONDS = 60  # The longest that Ray Train waits for workers, at each try.
+_task: Any = ray.remote(lambda work: work())
 
 
 class Cluster(ExitStack):
@@ -138,14 +140,19 @@ class Cluster(ExitStack):
                 ),
             ).fit()
 
+    def warm_up(self, module: str, tasks: int) -> None:
+        """Have idle processes import what `map` will need. Starting the training workers leaves cores idle."""
+        if self.workers and self._alone:
+            for _ in range(tasks):
+                _task.options(num_cpus=0).remote(partial(import_module, module))
+
     def map(self, work: Callable[[int], Any], items: Iterable[int]) -> list[Any]:
         """Ray runs a task again if its worker is lost."""
         if not self.workers:
             return list(map(work, items))
         self.connect()
-        task: Any = ray.remote(lambda packed: packed())
         try:
-            return list(ray.get([task.remote(self._packed(partial(work, item))) for item in items]))
+            return list(ray.get([_task.remote(self._packed(partial(work, item))) for item in items]))
         except ray.exceptions.RayTaskError as error:
             raise (error.cause if isinstance(error.cause, PipelineError) else error) from None
 

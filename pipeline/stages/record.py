@@ -30,7 +30,7 @@ class Record:
         self.store, self.config, self.folder = store, store.config, folder
         self.children: dict[str, Run] = {}
         self._run: Run | None = None
-        self._dataset: Dataset | None = None
+        self.dataset: Dataset | None = None
         self._jobs: list[Job] = []
         self._done: set[object] = set()
         # Only the holder of the lock writes runs with this tag. `key_of` would change with the code.
@@ -58,11 +58,11 @@ class Record:
         return self._run
 
     def follow(self, dataset: "Dataset", jobs: list["Job"]) -> None:
-        self._dataset, self._jobs = dataset, jobs
+        self.dataset, self._jobs = dataset, jobs
         self._done.discard("dataset")
 
     def sync(self) -> None:
-        run, dataset = self.run, self._dataset
+        run, dataset = self.run, self.dataset
         if "config" not in self._done:
             settings = redacted(self.config.substance)
             run.record("config.yaml", settings)
@@ -118,7 +118,7 @@ class Record:
             champion=(result.get("champion") or {}).get("version"),
         )
         headline = {policy["name"]: {name: policy[name] for name in ("estimate", "gain")} for policy in policies}
-        counts = self._dataset.manifest.counts if self._dataset else None
+        counts = self.dataset.manifest.counts if self.dataset else None
         run.metrics(
             {"dataset": counts, "policies": headline, **{name: result.get(name) for name in ("logged", "seconds")}}
         )

@@ -22,24 +22,20 @@ class Shelf:
         self._seen = self.output / "champion.json"
 
     def champion(self) -> Version | None:
-        """The registry's. It is noted for `last_champion`."""
+        """The registry's. It is noted for `last_seen`, so hold the lock."""
         champion = Registry(self.store).champion()
         record = {"registry": [self.store.shown, self.store.name], "champion": champion and asdict(champion)}
         if read_record(self._seen) != record:
             write_json(self._seen, record)
         return champion
 
-    def last_champion(self) -> Version | None:
-        """Or during an outage, the one last seen. A server that has never answered is more likely a wrong URI."""
-        try:
-            with self.store.explained():
-                return self.champion()
-        except Unavailable as error:
-            record = read_record(self._seen)
-            if not record or record["registry"] != [self.store.shown, self.store.name]:
-                raise InputError(str(error)) from None
-            console.print(f"warning: {error}. Going on without it for now.")
-            return version_in(record)
+    def last_seen(self, outage: Unavailable) -> Version | None:
+        """The champion during an outage. A server that has never answered is more likely a wrong URI."""
+        record = read_record(self._seen)
+        if not record or record["registry"] != [self.store.shown, self.store.name]:
+            raise InputError(str(outage)) from None
+        console.print(f"warning: {outage}. Going on with the champion that it last named.")
+        return version_in(record)
 
     def place_of(self, version: Version) -> Location:
         return self.output / "models" / key_of(version.run_id, version.model)
