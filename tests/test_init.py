@@ -59,6 +59,12 @@ def test_it_asks_what_it_cannot_know_and_points_out_leaks(run, tmp_path):
     assert (found["episodes"], found["transitions"], found["propensity_range"]) == (60, 180, [0.5, 0.5])
 
 
+def test_ending_flags_without_a_clear_episode_and_unclear_dates_are_asked_about(tmp_path):
+    rows = [{"k": i // 2, "when": f"0{1 + i % 2}/03/2025", "action": 0, "reward": i, "done": i % 2} for i in range(8)]
+    questions = init(str(write_lines(tmp_path / "a.jsonl", rows)))["questions"]
+    assert list(questions) == ["logs.episode", "logs.order", "logs.last_row", "logs.day_first"]
+
+
 def test_sample_batches_whose_episodes_span_lines(run, tmp_path):
     def batch(episodes, first):
         steps = range(first, first + len(episodes))

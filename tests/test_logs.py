@@ -155,7 +155,7 @@ def test_items_from_a_table_and_logs_from_a_query(spark, tmp_path):
         ("continuous", 3, True),
     ]
     assert list(everything(dataset, ["made_by"]).extra["made_by"]) == ["v1"] * 27
-    assert "discrete, 4: '0' 14, '5' 13" in in_words(describe(dataset))
+    assert "discrete, 4: '5' 14, '0' 13" in in_words(describe(dataset))
 
     spark.range(5).selectExpr("0 AS s", "0 AS a", "1 AS r", "'v2' AS by").createOrReplaceTempView("decisions")
     assert build(tmp_path, None, mapping, BANDIT).manifest.counts["rows"] == 5

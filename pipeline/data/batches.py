@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.data.limits import MAX_FIELDS
+from pipeline.data.limits import MAX_COLUMNS, MAX_FIELDS
 from pipeline.errors import require
 from pipeline.export import cells
 from pipeline.export.serving import fold, from_dsjson
@@ -49,9 +49,14 @@ def placed(url: str, blocks: Iterable[Mapping[str, pa.Array]], schema: pa.Schema
         yield pa.RecordBatch.from_arrays(arrays, schema=schema)
 
 
+def _check_width(url: str, names: int) -> None:
+    require(names <= MAX_COLUMNS, f"cannot read {url}: it names more than {MAX_FIELDS:,} features, the limit.")
+
+
 def csv_kinds(url: str, style: Style) -> dict[str, int]:
     found: dict[str, int] = {}
     for block in cells.blocks(url, style):
+        _check_width(url, len(block))
         for name, column in block.items():
             if not found.setdefault(name, 0) & cells.Cell.TEXT:
                 found[name] |= int(cells.kinds(column))
@@ -76,11 +81,7 @@ def json_blocks(url: str, style: Style, dsjson: bool) -> Iterator[dict[str, pa.A
         if not lines:
             return
         if not turn:  # Spark would take hours to infer a schema with a field for each row.
-            keys = set(re.findall(r'"([^"\\]{1,200})": ?', "".join(lines)))
-            require(
-                len(keys) <= 2 * MAX_FIELDS,
-                f"cannot read {url}: its keys make more than {MAX_FIELDS:,} features, the limit.",
-            )
+            _check_width(url, len(set(re.findall(r'"([^"\\]{1,200})": ?', "".join(lines)))))
         yield {LINE: pa.array(numbers), "__json": pa.array(lines, pa.string())}
 
 

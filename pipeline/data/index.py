@@ -13,10 +13,10 @@ from pyspark.sql import functions as F
 from pipeline.config import Config
 from pipeline.data.batches import FILE
 from pipeline.data.files import File, versions
+from pipeline.data.frames import gathered, small_table
 from pipeline.data.parts import write_entries
 from pipeline.data.reader import MANIFEST, is_intact
 from pipeline.data.sources import file_url, filtered, read_parquet
-from pipeline.data.spark import gathered, small_table
 from pipeline.data.values import TIME, Table, column
 from pipeline.data.writer import episode_hash
 from pipeline.errors import Damaged, InputError

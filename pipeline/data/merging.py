@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from pipeline.config import Config
 from pipeline.data.actions import action_names
+from pipeline.data.arrays import TOO_MANY_FIELDS
 from pipeline.data.fields import commonest, declared_type, in_order, mostly_numbers
 from pipeline.data.items import Items, with_items
 from pipeline.data.limits import MAX_FIELDS
@@ -40,7 +41,7 @@ def _used(segment: Segment, column: str) -> list[Field]:
 
 def _merged(segments: Sequence[Segment], tally: Tally, column: str, names: Sequence[str]) -> tuple[Field, ...]:
     fields = {field.path: field for segment in segments for field in _used(segment, column)}
-    require(len(fields) <= MAX_FIELDS, f"the logs hold more than {MAX_FIELDS:,} features, the limit.")
+    require(len(fields) <= MAX_FIELDS, TOO_MANY_FIELDS)
     return tuple(
         field
         if field.levels is None

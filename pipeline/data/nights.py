@@ -18,13 +18,13 @@ from pipeline.config import Config
 from pipeline.config.section import seconds
 from pipeline.data.decisions import completed, read_decisions
 from pipeline.data.files import no_logs, versions
+from pipeline.data.frames import small_table
 from pipeline.data.index import DAY, Index
 from pipeline.data.items import Items
 from pipeline.data.merging import agree
 from pipeline.data.outcomes import OUTCOMES, read_outcomes, wait_of
 from pipeline.data.reader import MANIFEST, is_intact
 from pipeline.data.sources import filtered
-from pipeline.data.spark import small_table
 from pipeline.data.values import CONTINUED, CUT, TARGET, TIME, Table
 from pipeline.data.writer import Segment, Target, episode_hash, write
 from pipeline.errors import Damaged, InputError, require

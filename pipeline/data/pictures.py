@@ -10,7 +10,7 @@ from pyspark.sql import Column
 from pyspark.sql import functions as F
 
 from pipeline.data.arrays import Path
-from pipeline.data.spark import limit_batches
+from pipeline.data.frames import limit_batches
 from pipeline.data.values import Table
 from pipeline.errors import require
 from pipeline.export.serving import RequestError, read_picture

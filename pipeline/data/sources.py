@@ -25,8 +25,9 @@ from pipeline.data import batches
 from pipeline.data.batches import FILE, LINE, partition_values
 from pipeline.data.dialects import adapted
 from pipeline.data.files import File
+from pipeline.data.frames import limit_batches, over_files
 from pipeline.data.limits import MAX_DEPTH
-from pipeline.data.spark import limit_batches, over_files, spark_for, summary
+from pipeline.data.spark import spark_for, summary
 from pipeline.data.values import Value, column
 from pipeline.errors import InputError, require
 from pipeline.export import cells

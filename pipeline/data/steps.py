@@ -13,13 +13,14 @@ from pyspark.sql import types as T
 from pipeline.config import Config
 from pipeline.config.logs import Logs
 from pipeline.data.actions import allowed_column, declared_bounds, describe_actions, evident_kind
-from pipeline.data.arrays import Path, is_list, lengths, unbundled
+from pipeline.data.arrays import TOO_MANY_FIELDS, Path, is_list, lengths, unbundled
 from pipeline.data.fields import Survey, declared_type
+from pipeline.data.frames import gathered
 from pipeline.data.items import Items, with_items
+from pipeline.data.limits import MAX_FIELDS
 from pipeline.data.pictures import decoded, survey_pictures
 from pipeline.data.rows import Recipe
 from pipeline.data.sources import made_from
-from pipeline.data.spark import gathered
 from pipeline.data.survey import Seen
 from pipeline.data.times import order_of
 from pipeline.data.values import CONTINUED, CUT, TARGET, TIME, Table, Value, literal
@@ -60,6 +61,7 @@ def to_steps(frame: DataFrame, config: Config, items: Items | None, *, glance: b
 
     shown = [table.find(name, "logs.images") for name in logs.images]
     state = [path for path in _state_paths(table, config) if path not in shown]
+    require(len(state) <= MAX_FIELDS, TOO_MANY_FIELDS)
     action = [table.find(name, "logs.action") for name in logs.action]
     seen = Seen(evident_kind(logs, table.at(action[0]), allowed), config.features.types)
     unsettled, presumed = _glance(table, state, seen.state) if glance else (state, {})

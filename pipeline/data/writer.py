@@ -21,9 +21,9 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from pipeline.config import Config
+from pipeline.data.frames import gathered
 from pipeline.data.items import Items
 from pipeline.data.parts import Slot, write_parts
-from pipeline.data.spark import gathered
 from pipeline.data.steps import Steps, to_steps
 from pipeline.data.tally import Tally
 from pipeline.data.values import literal

@@ -16,6 +16,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime
+from decimal import Decimal
 from functools import lru_cache
 from itertools import starmap
 from operator import itemgetter
@@ -327,6 +328,8 @@ def text(value: Any) -> str | None:
         return str(value).lower()
     if isinstance(value, float | np.floating):
         return str(int(value)) if float(value).is_integer() else _shortest(float(value))
+    if isinstance(value, Decimal) and value == value.to_integral():
+        return str(int(value))
     return str(value)
 
 

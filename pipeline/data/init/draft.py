@@ -34,7 +34,7 @@ class Draft:
         self._add(f"# {key}: {_spelled(value)}", comment)
 
     def ask(self, key: str, question: str) -> None:
-        """A setting with no value. The config does not load until it has one."""
+        """A setting with no value."""
         self.questions[f"logs.{key}"] = question
         self.note(f"TODO: {question}")
         self.lines.append(f"{self.indent}{key}:")

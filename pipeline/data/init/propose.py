@@ -33,8 +33,8 @@ class _Proposal:
             key: spelled[fold(name)] for key, name in given.items() if isinstance(name, str) and fold(name) in spelled
         }
         self.roles = roles.named_roles({n: c for n, c in self.columns.items() if n not in chosen.values()}) | chosen
-        times = [name for name, values in self.columns.items() if roles.holds_times(name, values)]
-        self.time = self.roles.get("time") or max(times, key=self._count, default=None)
+        self.times = [name for name, values in self.columns.items() if roles.holds_times(name, values)]
+        self.time = self.roles.get("time") or max(self.times, key=self._count, default=None)
         self.types: dict[str, str] = {}
         self.episodes = sample.rows
 
@@ -88,19 +88,18 @@ class _Proposal:
         draft, found = self.draft, self.roles
         scalar_ids = [n for n in self._spare() if roles.is_id(n) and not pa.types.is_nested(self.columns[n].type)]
         owners = [name for name in scalar_ids if not self._is_key(name) and not roles.may_be_action(name)]
-        if "episode" not in found and "order" in found:
-            fitting = [
-                name for name in owners if self._is_key(name, found["order"]) and not self._is_key(found["order"])
-            ]
+        counts_steps = "order" in found and not self._is_key(found["order"])
+        in_sequence = counts_steps or not found.keys().isdisjoint(("terminal", "truncated", "done"))
+        if in_sequence and "episode" not in found and (order := found.get("order", self.time)):
+            fitting = [name for name in owners if self._is_key(name, order)]
             found |= {"episode": fitting[0]} if len(fitting) == 1 else {}
-        if not self._role("episode"):
+        hint = f" Perhaps {_listed(owners)}." if owners else ""
+        if in_sequence and not self._role("episode"):
+            question = "Which column groups the rows into episodes? Leave it empty if each row stands alone."
+            draft.ask("episode", question + hint)
+        elif not in_sequence and not self._role("episode"):
             draft.note("No column names an episode, so each row is one decision on its own (a bandit).")
-            if owners:
-                draft.note(
-                    f"If a decision affects later rows, set episode (perhaps {_listed(owners)}), order and last_row."
-                )
-            for role in ("order", "terminal", "truncated", "done"):
-                found.pop(role, None)
+            draft.note(f"If a decision affects later rows, set episode, order and last_row.{hint}")
             return
         self.episodes = self._count(found["episode"]) if "episode" in found else self.episodes
         if "order" not in found and self.time and "episode" in found and self._is_key(found["episode"], self.time):
@@ -192,8 +191,8 @@ class _Proposal:
         self._role("policy", "Which policy made each decision.")
         if self.time and not self._role("time"):
             draft.offer("time", self.time, "For nightly runs, with window: 30d")
-        for name in {found.get("order"), self.time} - {None}:
-            values = self.columns.get(str(name), pa.nulls(0))
+        for name in self.times:
+            values = self.columns[name]
             try:
                 date_order(values.drop_null().to_pylist() if pa.types.is_string(values.type) else [], None, "")
             except InputError:
