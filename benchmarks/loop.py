@@ -22,7 +22,7 @@ NIGHTS, EPISODES = 10, 20_000
 # A title, the problem, and how far each night looks back.
 PROBLEMS = {
     "sepsis": ("ICU-Sepsis", problems.sepsis, "30d"),
-    "demo": ("The demo's notifications", problems.masked, "2d"),
+    "demo": ("The demo's notifications", problems.masked, "1d"),
 }
 
 

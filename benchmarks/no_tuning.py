@@ -30,7 +30,6 @@ PROBLEMS = {
     "inventory": (problems.inventory, 500),
     "reservoir": (simulated.Reservoir, 250),
 }
-_QUICK = {"batch_size": 256, "learning_rate": 3e-4, "target_update_interval": 100}
 
 
 def ours(world, rows, seed):
@@ -68,10 +67,12 @@ def peer_settings(world, rows):
             f"alpha {a}": ("TD3PlusBCConfig", {"alpha": a, "gamma": world.gamma, "tau": 0.05}, 2000) for a in (2.5, 25)
         }
         return {"default": ("TD3PlusBCConfig", {}, 5000), **grid}
-    large = len(rows) > 200_000
-    quick = _QUICK | {"gamma": world.gamma} | ({"batch_size": 1024} if large else {})
-    alphas, steps = ((0.01, 0.1), 5000) if large else ((0.03, 0.5), 2000)
-    grid = {f"alpha {a}": ("DiscreteCQLConfig", quick | {"alpha": a}, steps) for a in alphas}
+    points = [(0.01, 1024, 5000), (0.1, 256, 2000)] if len(rows) > 200_000 else [(0.03, 256, 2000), (0.5, 256, 2000)]
+    quick = {"gamma": world.gamma, "learning_rate": 3e-4, "target_update_interval": 100}
+    grid = {
+        f"alpha {alpha}": ("DiscreteCQLConfig", quick | {"alpha": alpha, "batch_size": batch_size}, steps)
+        for alpha, batch_size, steps in points
+    }
     return {"default": ("DiscreteCQLConfig", {}, 10_000), **grid}
 
 

@@ -141,7 +141,7 @@ class ContinuousPessimistic(Algorithm):
             with torch.no_grad():
                 action = self.served(batch.next, caution=1.0, temperature=0.0)[:, 0]
                 target = twin_target(batch.reward, batch.discount, self.critics_target.at(batch.next, action))
-        pieces = zip(self.critics.children(), halves(batch.now), batch.action.chunk(2), strict=True)
+        pieces = zip((self.critics.first, self.critics.second), halves(batch.now), batch.action.chunk(2), strict=True)
         error = td_loss(torch.cat([critic.at(seen, action).squeeze(1) for critic, seen, action in pieces]), target)
         cloning = -self.logging.log_prob(batch.now, batch.action).mean()
         return {"loss": error + cloning, "td": error, "cloning": cloning}

@@ -64,15 +64,13 @@ def export(algorithm: Algorithm, layout: Layout, check_on: Rows, folder: Locatio
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with atomically(folder) as draft, warnings.catch_warnings(action="ignore"), torch.no_grad():
         draft.mkdir()
-        torch.onnx.export(
-            policy,
-            tuple(traced),
-            draft / serving.GRAPH,
-            input_names=names,
-            dynamic_shapes=(tuple(shapes),),
-            external_data=False,
-            verbose=False,
+        program = torch.onnx.export(
+            policy, tuple(traced), input_names=names, dynamic_shapes=(tuple(shapes),), verbose=False
         )
+        assert program
+        for node in program.model.graph.all_nodes():
+            node.metadata_props.clear()  # Stack traces, with the paths of this machine.
+        program.save(draft / serving.GRAPH, external_data=False)
         write_json(draft / serving.DESCRIPTION, {"layout": asdict(layout), **description})
         np.savez(draft / WEIGHTS, **{name: tensor.numpy() for name, tensor in algorithm.state_dict().items()})
         shutil.copyfile(serving.__file__, draft / "serving.py")

@@ -138,7 +138,9 @@ def _job(
         settings=settings,
         schedule=Schedule(steps=steps, batch_size=per_worker, discounting=own, seed=config.seed),
         problem=problem,
-        **dict.fromkeys(("folder", "policy", "model"), config.output),
+        folder=config.output,
+        policy=config.output,
+        model=config.output,
         description={"algorithm": candidate.algorithm, "hidden": list(settings.hidden), **origin},
         stop=steps,
     )

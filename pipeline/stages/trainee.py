@@ -42,8 +42,9 @@ class Trainee:
         self.learner = Learner(algorithm, job.schedule, device, parallel=parallel)
         self.checkpoint, self.saved_at = job.folder / "checkpoint.npz", time.monotonic()
         # `seconds` went on updates alone, and `spent` on everything that a budget covers.
-        fresh = {"seconds": 0.0, "spent": 0.0, "curves": [], "started_from": job.heritage and job.heritage.version}
-        self.progress: dict[str, Any] = checkpoint.restore(self.checkpoint, self.learner) or fresh
+        fresh: dict[str, Any] = {"seconds": 0.0, "spent": 0.0, "curves": []}
+        fresh["started_from"] = job.heritage and job.heritage.version
+        self.progress = checkpoint.restore(self.checkpoint, self.learner) or fresh
         self.progress["step"] = self.learner.step
         self._end_at(self.progress.get("stop", job.stop) if job.seconds else job.stop)
         if not job.start or self.learner.step >= job.start + CHUNK:  # Else it is only the next online round.
