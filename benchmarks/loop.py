@@ -21,7 +21,7 @@ from pipeline.data.spark import spark_session
 NIGHTS, EPISODES = 10, 20_000
 # A title, the problem, and how far each night looks back.
 PROBLEMS = {
-    "sepsis": ("ICU-Sepsis", problems.sepsis, "30d"),
+    "sepsis": ("ICU-Sepsis", problems.sepsis, "5d"),
     "demo": ("The demo's notifications", problems.masked, "1d"),
 }
 

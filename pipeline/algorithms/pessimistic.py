@@ -24,17 +24,19 @@ _PRIOR_ROWS = 100  # A table's advantage is half believed after this many rows.
 
 @dataclass(frozen=True, kw_only=True)
 class PessimisticSettings(ValueSettings):
-    serving_only = (*ValueSettings.serving_only, "caution", "temperature")
+    serving_only = (*ValueSettings.serving_only, "caution", "temperature", "stay")
 
     hidden: tuple[int, ...] = (128, 128)
     learning_rate: float = 2e-3
     caution: float = 1.0  # Standard errors taken off each advantage.
     temperature: float = 0.0  # 0 is greedy. At 1, a typical advantage multiplies a logged probability by e.
+    stay: float = 0.0  # Not continuous: the share that is the logging policy, to keep trying what it found plausible.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_between(0, _MOST_CAUTION, "caution")
         self.require_between(0, _MOST_TEMPERATURE, "temperature")
+        self.require_between(0, 1, "stay")
 
 
 class Pessimistic(Algorithm):
@@ -113,7 +115,8 @@ class Pessimistic(Algorithm):
     def policy(self, seen: Observation) -> Tensor:
         _, bound, logging = self.judge(seen, self.note(seen), self.settings.caution)
         temperature = self.settings.temperature
-        return choose(bound / self.scales.spread + temperature * logging.log(), seen.allowed, temperature)
+        tilted = choose(bound / self.scales.spread + temperature * logging.log(), seen.allowed, temperature)
+        return (1 - self.settings.stay) * tilted + self.settings.stay * logging * seen.allowed
 
 
 class ContinuousPessimistic(Algorithm):

@@ -30,8 +30,8 @@ _MOST_FRAMES = 32_768  # In a batch of episodes, which are all padded to the lon
 _SAMPLE_ROWS = 50_000
 # One fit, served at three distances from the logging policy: a near one can be proved better when a far one cannot.
 _DEFAULTS = {
-    "careful": {"caution": 1.0, "temperature": 1.0},
-    "balanced": {"caution": 0.5, "temperature": 0.3},
+    "careful": {"caution": 1.0, "temperature": 1.0, "stay": 0.15},
+    "balanced": {"caution": 0.5, "temperature": 0.3, "stay": 0.15},
     "bold": {"caution": 0.25, "temperature": 0.0, "bandwidth": 0.05},
 }
 
