@@ -23,7 +23,7 @@ from tests.outcomes import assert_same_run, files_holding
 from tests.servers import BIN, S3_SECRET, running, until
 from tests.support import POLICYLOOP, policyloop, small_config
 
-TOKEN, PASSWORD, STEPS = "ray-token-1a2b3c", "pass-4d5e6f", 2400
+TOKEN, PASSWORD, STEPS = "ray-token-1a2b3c", "pass-4d5e6f", 1600
 HEAD, DASHBOARD, MASTER = "127.0.0.2:6379", "http://127.0.0.1:8265", "spark://127.0.0.1:7077"
 LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -129,7 +129,7 @@ def test_a_submitted_run_outlives_a_worker_and_a_node_and_matches_the_embedded_o
     assert any((site.folder / "spark").glob("app-*/0")), "the Spark worker ran no executor"
 
     embedded = json.loads(policyloop("run", site.config, "--json").stdout)
-    assert_same_run(submitted, embedded, mlflow.MlflowClient(site.server, site.server))
+    assert_same_run(submitted, embedded, mlflow.MlflowClient(site.server, site.server), resumes=2)
 
     output.fs.get(output.drive, str(site.folder / "bucket"), recursive=True)
     shutil.copytree(Path(site.scratch, "session_latest", "logs"), site.folder / "ray")

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import mlflow
+import numpy as np
 import pytest
 
 from pipeline import driver
@@ -105,7 +106,7 @@ def test_a_full_disk(story):
 
 
 def test_a_damaged_checkpoint_and_dataset_file(story):
-    before = story.progress()["step"]
+    earlier = json.loads(str(np.load(story.file("candidates/*/checkpoint.previous.npz"))["header"]))["step"]
     for file in (story.file("candidates/*/checkpoint.npz"), story.file("datasets/*/train-*.parquet")):
         content, written = file.read_bytes(), file.stat().st_mtime_ns
         file.write_bytes(content[: len(content) // 2] + bytes(64) + content[len(content) // 2 + 64 :])
@@ -113,7 +114,7 @@ def test_a_damaged_checkpoint_and_dataset_file(story):
     with story.start():
         story.train_on(200)
     assert "Making it again" in story.said()
-    assert before - 200 <= story.progress()["resumed_from_step"] < before
+    assert story.progress()["resumed_from_step"] == earlier > 0
 
 
 def test_mlflow_goes_down_during_training(story):
@@ -163,7 +164,7 @@ def test_it_ends_as_an_undisturbed_run_does(story):
     )
     assert (finished["outcome"], finished["attempt"], finished["champion"]["version"]) == ("promoted", 1, 1)
     assert len(story.versions()) == 1
-    assert_same_run(finished, undisturbed, story.client)
+    assert_same_run(finished, undisturbed, story.client, resumes=3)
     runs = story.client.search_runs([story.client.get_run(finished["run_id"]).info.experiment_id])
     assert [run.info.status for run in runs] == ["FINISHED"] * 2
     history = driver.status(load_config(story.config))["runs"]
