@@ -170,11 +170,12 @@ def test_mlflow_serves_the_champion_without_the_package(demo, tmp_path):
         "dataframe_records": simulator.requests(),
         "dataframe_split": states.to_dict("split", index=False),
         "inputs": simulator.requests(),
-        "instances": simulator.requests(),
     }
     with running(python, "-m", "mlflow", *serve, log=tmp_path / "log", env=env, cwd=tmp_path) as server:
         listening(port, server)
         answers = [requests.post(f"http://127.0.0.1:{port}/invocations", json={k: body}) for k, body in bodies.items()]
+        by_day = [request for request in simulator.requests() if not request["night"]]  # MLflow needs even lists.
+        by_column = requests.post(f"http://127.0.0.1:{port}/invocations", json={"instances": by_day})
         refused = requests.post(f"http://127.0.0.1:{port}/invocations", json={"dataframe_records": [{"fatigue": "x"}]})
     for answer in answers:
         assert answer.ok, answer.text
@@ -182,6 +183,7 @@ def test_mlflow_serves_the_champion_without_the_package(demo, tmp_path):
         assert all(d["propensity"] == d["probabilities"][d["action"]] > 0 for d in decisions)
         policy = pd.DataFrame(decision["probabilities"] for decision in decisions)
         close(simulator.true_value(policy.to_numpy(), 0.99), result["true_values"][result["champion"]["candidate"]])
+    close(pd.DataFrame(d["probabilities"] for d in by_column.json()["predictions"]), policy[~states.night], atol=1e-5)
     assert (refused.status_code, "must be a number" in refused.text) == (400, True)
 
 

@@ -4,6 +4,7 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from mlflow.models import set_model
 from mlflow.pyfunc import PythonModel, PythonModelContext
@@ -22,9 +23,19 @@ class Policy(PythonModel):
     # Of the annotations that MLflow accepts, this is one that it does not enforce.
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> Any:
         """A decision for each row of a data frame, each dict of a list, or one dict."""
+        if isinstance(model_input, dict) and self._is_by_column(model_input):
+            model_input = pd.DataFrame({name: values.tolist() for name, values in model_input.items()})
         if isinstance(model_input, pd.DataFrame):
             return self.decider.decide(model_input)
         return self.decider.decide([model_input] if isinstance(model_input, dict) else list(model_input))
+
+    def _is_by_column(self, given: dict[str, Any]) -> bool:
+        """MLflow's server turns `instances` into an array for each column, with one more axis than a request's."""
+        return any(
+            given[field["path"][0]].ndim > sum(isinstance(key, int) for key in field["path"])
+            for field in self.decider.layout["state"]
+            if isinstance(given.get(field["path"][0]), np.ndarray) and not field.get("member")
+        )
 
 
 set_model(Policy())

@@ -118,11 +118,11 @@ class Record:
             champion=(result.get("champion") or {}).get("version"),
         )
         headline = {policy["name"]: {name: policy[name] for name in ("estimate", "gain")} for policy in policies}
+        run.metrics(headline.get(chosen.get("name"), {}))  # First, as the UI lists them.
         counts = self.dataset.manifest.counts if self.dataset else None
         run.metrics(
             {"dataset": counts, "policies": headline, **{name: result.get(name) for name in ("logged", "seconds")}}
         )
-        run.metrics(headline.get(chosen.get("name"), {}))
         for policy in policies:
             if child := self.children.get(policy["name"]):
                 child.metrics(policy)

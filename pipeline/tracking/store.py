@@ -82,7 +82,7 @@ class Store:
             return str(found.experiment_id)
         # A server places artifacts itself. A database would put them in ./mlruns.
         location = None if self.uri.startswith(("http", "databricks")) else (self.config.output / "artifacts").as_uri()
-        kind = {"mlflow.experimentKind": "custom_model_development"}  # The UI then opens on runs, not on traces.
+        kind = {"mlflow.experimentKind": "custom_model_development"}
         return self.client.create_experiment(self.name, location, kind)
 
     @contextmanager
