@@ -1,4 +1,4 @@
-"""What one more day costs, beside a rebuild: python -m benchmarks.nights [--days 30] [--rows 300000]"""
+"""What one more day costs, beside a rebuild: python -m benchmarks.nights [--days 30] [--rows 200000]"""
 
 import argparse
 import tempfile
@@ -10,7 +10,7 @@ from benchmarks.machine import CONFIG, timed, write_logs
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--days", type=int, default=30)
-    parser.add_argument("--rows", type=int, default=300_000, help="a day, of 64 features")
+    parser.add_argument("--rows", type=int, default=200_000, help="a day, of 64 features")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder, rows = Path(scratch), arguments.rows
