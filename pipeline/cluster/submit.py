@@ -27,7 +27,7 @@ from pipeline.secrets import redact, remember_password
 RESULT = "policyloop result: "  # Starts the line of the job's log that holds it.
 _ORDER = "order.json"
 # A node that has our Python uses it: if it was started without activating that environment, `python` is another.
-_ENTRYPOINT = 'P={}; "$P" -c "import ray" 2>/dev/null || P=python; exec "$P" -P -m jobs.submitted'
+_ENTRYPOINT = 'P={}; "$P" -P -c "import ray" 2>/dev/null || P=python; exec "$P" -P -m jobs.submitted'
 
 
 def submit(given: Mapping[str, Any], base: Path, code: Path, *, wait: bool) -> dict[str, Any]:

@@ -6,8 +6,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from mlflow.exceptions import MlflowException
 from mlflow.models import set_model
 from mlflow.pyfunc import PythonModel, PythonModelContext
+
+
+class BadRequest(MlflowException, ValueError):
+    """MLflow's server tells the caller the cause only for its own exceptions."""
 
 
 class Policy(PythonModel):
@@ -25,9 +30,12 @@ class Policy(PythonModel):
         """A decision for each row of a data frame, each dict of a list, or one dict."""
         if isinstance(model_input, dict) and self._is_by_column(model_input):
             model_input = pd.DataFrame({name: values.tolist() for name, values in model_input.items()})
-        if isinstance(model_input, pd.DataFrame):
+        elif not isinstance(model_input, pd.DataFrame):
+            model_input = [model_input] if isinstance(model_input, dict) else list(model_input)
+        try:
             return self.decider.decide(model_input)
-        return self.decider.decide([model_input] if isinstance(model_input, dict) else list(model_input))
+        except ValueError as error:
+            raise BadRequest.invalid_parameter_value(str(error)) from error
 
     def _is_by_column(self, given: dict[str, Any]) -> bool:
         """MLflow's server turns `instances` into an array for each column, with one more axis than a request's."""
