@@ -114,6 +114,15 @@ def test_dsjson_is_a_parametric_bandit(run, tmp_path):
             {"last_row": "truncated"},
             {"transitions": 15_942, "episodes": 101, "actions": {"0": 7887, "1": 8062}, "reward_sum": 15_949},
         ),
+        ("open_bandit/random", {"action": "item_id", "reward": "click"}, {"rows": 10_000, "reward_sum": 46}),
+        *(
+            (f"reagent_{name}.json.gz", {"last_row": "truncated"}, {"transitions": transitions, "reward_sum": total})
+            for name, transitions, total in [
+                ("cartpole/cartpole_post_timeline", 15_942, 15_942),
+                ("cartpole/cartpole_training_data", 15_942, 15_942),
+                ("pendulum/pendulum_post_timeline", 5970, pytest.approx(-43_338.686553)),
+            ]
+        ),
         (
             "rllib_samplebatch/cartpole_parquet",
             {"last_row": "truncated"},

@@ -1,5 +1,7 @@
 """Other tools' logs, as one row a step."""
 
+import re
+
 from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
@@ -9,6 +11,7 @@ from pipeline.data.values import column
 from pipeline.errors import require
 
 RLLIB_COLUMNS = {"eps_id", "obs", "actions", "rewards"}
+_REAGENT_COLUMNS = {"mdp_id", "sequence_number", "state_features", "next_state_features", "time_diff"}
 
 
 def adapted(frame: DataFrame, dsjson: bool) -> DataFrame:
@@ -24,7 +27,19 @@ def adapted(frame: DataFrame, dsjson: bool) -> DataFrame:
     require(
         not {"type", "policy_batches"} <= names, "RLlib's MultiAgentBatch is not supported: log one agent's batches."
     )
+    if names >= _REAGENT_COLUMNS and not any(re.search("terminal|truncated|done", name.lower()) for name in names):
+        return _with_end_markers(frame)
     return _rllib(frame) if names >= RLLIB_COLUMNS else frame
+
+
+def _with_end_markers(frame: DataFrame) -> DataFrame:
+    """ReAgent's timeline drops each episode's last row, whose state lives on as the next state of the one before."""
+    order = F.col("sequence_number")
+    last = frame.withColumn("__last", order == F.max(order).over(Window.partitionBy("mdp_id"))).where("__last")
+    final = {"state_features": F.col("next_state_features"), "sequence_number": order + F.col("time_diff")}
+    of_a_decision = [name for name in frame.columns if re.search("action|reward|metrics|value", name.lower())]
+    markers = last.where(F.col("next_state_features").isNotNull()).withColumns(final).drop("__last", *of_a_decision)
+    return frame.unionByName(markers, allowMissingColumns=True)
 
 
 def _rllib(frame: DataFrame) -> DataFrame:
