@@ -9,7 +9,7 @@ from pipeline.locations import locate
 from tests.support import close
 
 
-def assert_same_run(found, wanted, client, resumes):
+def assert_same_run(found, wanted, client):
     """The same policy, exactly; the same estimates; and in `client`, the same curves with no point lost or repeated."""
     (ours,), (theirs,) = found["policies"], wanted["policies"]
     models = [Model(locate(policy["model"])) for policy in (ours, theirs)]
@@ -17,12 +17,10 @@ def assert_same_run(found, wanted, client, resumes):
     assert served[0] == served[1]
     for key in ("estimate", "gain"):
         close(list(ours[key].values()), list(theirs[key].values()), rtol=1e-4)
-    # A training loss is a mean since the last point, or since a checkpoint that was resumed from, if that is later.
-    for curve, may_differ in (("loss/q", resumes), ("heldout_loss/q", 0)):
+    for curve in ("loss/q", "heldout_loss/q"):
         kept = sorted(client.get_metric_history(ours["run_id"], curve), key=lambda point: point.step)
         calm = mlflow.MlflowClient(wanted["tracking_uri"]).get_metric_history(theirs["run_id"], curve)
-        assert [point.step for point in kept] == [point.step for point in calm] != []
-        assert sum(one.value != other.value for one, other in zip(kept, calm, strict=True)) <= may_differ
+        assert [(point.step, point.value) for point in kept] == [(point.step, point.value) for point in calm] != []
 
 
 def files_holding(folder, *secrets):

@@ -129,7 +129,7 @@ def test_a_submitted_run_outlives_a_worker_and_a_node_and_matches_the_embedded_o
     assert any((site.folder / "spark").glob("app-*/0")), "the Spark worker ran no executor"
 
     embedded = json.loads(policyloop("run", site.config, "--json").stdout)
-    assert_same_run(submitted, embedded, mlflow.MlflowClient(site.server, site.server), resumes=2)
+    assert_same_run(submitted, embedded, mlflow.MlflowClient(site.server, site.server))
 
     output.fs.get(output.drive, str(site.folder / "bucket"), recursive=True)
     shutil.copytree(Path(site.scratch, "session_latest", "logs"), site.folder / "ray")

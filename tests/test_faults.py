@@ -164,7 +164,7 @@ def test_it_ends_as_an_undisturbed_run_does(story):
     )
     assert (finished["outcome"], finished["attempt"], finished["champion"]["version"]) == ("promoted", 1, 1)
     assert len(story.versions()) == 1
-    assert_same_run(finished, undisturbed, story.client, resumes=3)
+    assert_same_run(finished, undisturbed, story.client)
     runs = story.client.search_runs([story.client.get_run(finished["run_id"]).info.experiment_id])
     assert [run.info.status for run in runs] == ["FINISHED"] * 2
     history = driver.status(load_config(story.config))["runs"]

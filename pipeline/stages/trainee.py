@@ -21,6 +21,7 @@ from pipeline.training.transplant import transplant
 
 _CURVE_POINTS = 40
 _MOST_STEPS_PER_POINT = 500
+_LONG_SECONDS = 25
 
 
 class Trainee:
@@ -91,7 +92,12 @@ class Trainee:
     def _advance(self, until: int) -> Generator[None, None, dict[str, float]]:
         started = time.perf_counter()
         while self.learner.step < until:
-            if self.leads and self.progress["step"] < self.learner.step:  # Points may be minutes apart.
+            # Points may be minutes apart. A run that resumes between two has fewer steps in that one's mean.
+            if (
+                self.leads
+                and self.progress["step"] < self.learner.step
+                and time.perf_counter() > started + _LONG_SECONDS
+            ):
                 self._save(at_once=False)
             self.learner.advance(self.learner.step + 1)
             yield
