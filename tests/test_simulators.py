@@ -18,10 +18,12 @@ import pipeline
 from benchmarks.problems import DATA
 from pipeline import driver
 from pipeline.algorithms import ALGORITHMS
+from pipeline.cluster.workers import Cluster
 from pipeline.config import load_config
 from pipeline.errors import InputError
 from pipeline.export.serving import Decider, RequestError, png, policy_folder
 from pipeline.rollouts import load_rl_module
+from pipeline.stages.plan import plan
 from pipeline.stages.preprocess import dataset_folder, preprocess
 from pipeline.stages.train import learn
 from tests.support import close, needs_data, policyloop, write_lines
@@ -57,8 +59,8 @@ def interrupted(spark, ray_cluster, tmp_path_factory):
         }
         config = load_config(config)
         dataset = preprocess(config, dataset_folder(config))
-        jobs = driver.plan(config, dataset)
-        with driver.Cluster(2, config.output) as cluster:
+        jobs = plan(config, dataset)
+        with Cluster(2, config.output) as cluster:
             cluster.train(partial(whole_then_half, config, dataset, jobs), "cpu")
         results[simulator] = {
             p["name"]: (p, job.folder / "whole.npz")
@@ -73,6 +75,7 @@ def whole_then_half(config, dataset, jobs, device):
         learn(config, dataset, [replace(job, stop=stop) for job in jobs], device)
         for job in jobs if stop == 20 and torch.distributed.get_rank() == 0 else ():
             (job.folder / "checkpoint.npz").rename(job.folder / "whole.npz")
+            (job.folder / "checkpoint.previous.npz").unlink(missing_ok=True)
         torch.distributed.barrier()
 
 
