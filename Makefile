@@ -7,7 +7,7 @@ demo: install
 	$(BIN)/policyloop demo
 
 test: install
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 bench: install
 	$(BIN)/python -m benchmarks

@@ -10,6 +10,12 @@ from tests.servers import free_port, s3_server, s3_variables
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Test files run side by side, and idle threads spin.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+_SLOW_FILES = ["test_command", "test_cluster", "test_faults", "test_simulators", "test_pipeline", "test_verdict"]
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that the workers end together."""
+    items.sort(key=lambda item: [*_SLOW_FILES, item.path.stem].index(item.path.stem))
 
 
 @pytest.fixture(autouse=True)

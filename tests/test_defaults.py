@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -50,7 +51,7 @@ def test_a_row_always_falls_in_the_same_half():
 
 
 def test_the_standard_error_comes_from_training_rows_only():
-    scales, advantage = Scales(), torch.tensor([[1.0, 5.0]])
+    scales, advantage = Scales(SimpleNamespace(step_scale=1, transitions=100)), torch.tensor([[1.0, 5.0]])
     for _ in range(200):
         alone(scales.measure(advantage, torch.tensor([0.25])))
         with torch.no_grad():
@@ -155,7 +156,7 @@ def test_default_candidates_share_a_fit_and_a_later_night_starts_from_the_champi
     assert served(warm, requests).idxmax(axis=1).tolist() == ["down", "down", "up", "up"]
 
     # The champion has trained on episodes that a larger held-out share would hold.
-    wider = night(*changed, start_from="champion", candidates=[still])
+    wider = night(*changed, start_from="champion", candidates=[{**still, "learning_rate": 0.01}])
     wider.evaluate.holdout = 0.5
     assert driver.run(wider, "train")["policies"][0]["started_from"] is None
 
