@@ -8,8 +8,6 @@ from torch import Tensor, nn
 
 _AVAILABLE = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 _WORTHWHILE = 2_000_000  # Multiplications. Below this, oneDNN's set-up costs more than it saves.
-_HAS_BFLOAT16 = _AVAILABLE and torch.cpu._is_avx512_bf16_supported()
-_WIDE = 256
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -45,15 +43,4 @@ def product(x: Tensor, weight: Tensor, bias: Tensor, *, training: bool) -> Tenso
 
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        return product(input.float(), self.weight, self.bias, training=self.training)
-
-
-class Hidden(nn.Linear):
-    """A wide one trains in bfloat16, on processors that have it. Inputs, outputs and weights keep float32."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if self.training and _HAS_BFLOAT16 and input.is_cpu and self.out_features >= _WIDE:
-            if self.in_features >= _WIDE and input.dtype == torch.bfloat16:
-                return nn.functional.linear(input, self.weight.bfloat16(), self.bias.bfloat16())
-            return product(input.float(), self.weight, self.bias, training=True).bfloat16()
-        return product(input.float(), self.weight, self.bias, training=self.training)
+        return product(input, self.weight, self.bias, training=self.training)
