@@ -99,6 +99,9 @@ class Cluster(ExitStack):
                 if restarts == self.settings.restarts:
                     raise
                 console.print("A worker failed. Starting them again, from the last checkpoint.")
+            except ray.exceptions.ActorDiedError:  # Ray may start the controller by way of a node that has just died.
+                if restarts == self.settings.restarts:
+                    raise
             except ControllerError as error:
                 if "WorkerGroupStartup" not in type(error.controller_failure).__name__:
                     raise
