@@ -1,0 +1,12 @@
+"""Every speed figure, beside its peers. Leave the machine otherwise idle."""
+
+import subprocess
+import sys
+
+import torch
+
+PARTS = ["update_rate cpu", "update_rate workers", "data_rate", "nights", "serving", "scale rotating", "scale sizes"]
+
+for part in PARTS + ["gpu"] * torch.cuda.is_available():
+    print(f"\n# python -m benchmarks.{part}", flush=True)
+    subprocess.run([sys.executable, "-m", *f"benchmarks.{part}".split()], check=True)
