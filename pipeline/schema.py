@@ -277,3 +277,5 @@ class Batch(NamedTuple):
     row: Tensor  # [B] position in the pool's rows
     next_row: Tensor  # [B]
     noise: Tensor  # [B, Algorithm.noise_width], standard normal
+    note: Tensor  # [B, ...] `Algorithm.note` of `now`
+    next_note: Tensor

@@ -185,7 +185,6 @@ def test_a_step_never_reads_a_value_so_it_can_be_captured(algorithm, kind):
     learner, pool = make(algorithm, kind)
     learner.algorithm.to("meta")
     pool = type(pool)(pool.rows, pool.layout, pool.problem, torch.device("meta"))
-    learner.algorithm.notes = learner.algorithm.note(pool.observe(torch.arange(len(pool.rows), device="meta")))
     batch = first_batch(learner, pool, [0, 1, 2])
     for phase in learner.algorithm.phases:
         for piece in phase.split(batch) if phase.split else [batch]:

@@ -13,6 +13,7 @@ from benchmarks.training import learner_for
 from pipeline.errors import PipelineError
 from pipeline.schema import Part, Rows
 from pipeline.training import checkpoint
+from pipeline.training.adam import AdamW
 from pipeline.training.graphs import run_eagerly, side_by_side
 from pipeline.training.samplers import sampler_for
 from pipeline.training.shard import Shard
@@ -71,8 +72,8 @@ def on_a_share(rank, workers=2):
     for algorithm, settings in JOINED_CASES.items():
         learner, pool = make(algorithm, settings=settings, parallel=workers > 1)
         update_on(learner, pool, JOINED.chunk(workers, 1)[rank])
-        # Adam hides a gradient's scale, so compare the gradients too.
-        results[algorithm] = (weights(learner), [p.grad for p in learner.algorithm.phases[0].trains.parameters()])
+        # Adam hides a gradient's scale, so compare their running means too.
+        results[algorithm] = (weights(learner), learner.optimizers[0].means)
     return results
 
 
@@ -119,6 +120,16 @@ def test_a_shard_that_does_not_fit_is_passed_once_for_each_time_that_a_row_is_dr
     assert [shard.rotations(steps, 10) for steps in (1, 1200, 10**6)] == [4, 4 * 3, 4 * 16]
 
 
+def test_the_optimiser_steps_as_torchs_own_does():
+    ours, theirs = (torch.tensor([1.0, -2.0], requires_grad=True) for _ in range(2))
+    adam, reference = AdamW([ours], torch.tensor(0.1), 0.05), torch.optim.AdamW([theirs], 0.1, weight_decay=0.05)
+    for theirs.grad in torch.tensor([[1.0, 0.5], [-3.0, 0.25], [0.0, 2.0]]):
+        adam.step([theirs.grad])
+        reference.step()
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(adam.state(), {f"0/{name}": value for name, value in reference.state[theirs].items()})
+
+
 def test_targets_start_as_copies_and_close_a_share_of_the_gap():
     learner, pool = make(settings={"target_rate": 0.25})
     before = {name: tensor.clone() for name, tensor in learner.algorithm.q.state_dict().items()}
@@ -133,7 +144,7 @@ def test_resuming_gives_the_same_weights_and_a_damaged_checkpoint_is_ignored(tmp
     whole, pool = make()
     whole.advance(20)
     checkpoint.save(path, whole, {"note": 1})
-    whole.losses_on(pool, 32)  # Held-out curves must not disturb training.
+    whole.losses_on(whole.probe(pool, 32))  # Held-out curves must not disturb training.
     whole.advance(40)
     resumed, _ = make()
     assert checkpoint.restore(path, resumed) == {"note": 1}

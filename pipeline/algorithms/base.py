@@ -137,7 +137,6 @@ class Algorithm(nn.Module):
     targets: tuple[Target, ...] = ()
     noise_width: int = 0  # Standard normal draws that come with each row of a batch.
     window: int = 0  # Frames in a window.
-    notes: Any = None  # See `note`.
 
     def __init__(self, settings: Any, problem: Problem) -> None:
         super().__init__()
@@ -147,7 +146,7 @@ class Algorithm(nn.Module):
         """Set buffers from one large batch, before the first step. All workers get the first one's."""
 
     def note(self, seen: Observation) -> Tensor | None:
-        """What training never changes about a row. The learner keeps it, for `notes[batch.row]`."""
+        """What training never changes about a row. The learner keeps it, and a `Batch` carries it."""
         return None
 
     def draws(self, batch: Batch | Frames) -> Tensor:

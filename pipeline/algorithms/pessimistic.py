@@ -70,7 +70,7 @@ class Pessimistic(Algorithm):
     def q_loss(self, batch: Batch) -> Loss:
         outputs = [network(seen) for network, seen in zip(self.networks, halves(batch.now), strict=True)]
         q, logits = torch.cat(outputs).unbind(1)
-        plain = self.plain_models(batch.now, self.notes[batch.row])
+        plain = self.plain_models(batch.now, batch.note)
         q = torch.column_stack([pick(q, batch.action), of_own_half(pick(plain, batch.action))])
         error = (q - self.target(batch).unsqueeze(1)).square().mean(0).sum()
         prior = _PRIOR_ROWS / 2 * self.table.own.square().sum() / self.problem.transitions
@@ -82,7 +82,7 @@ class Pessimistic(Algorithm):
 
     def stack_loss(self, batch: Batch) -> SharedLoss:
         with torch.no_grad():
-            q, logging = self.opinions(batch.now, self.notes[batch.row])
+            q, logging = self.opinions(batch.now, batch.note)
         value, advantage = self.stack(q, logging)
         advantage = pick(advantage, batch.action)
         yield from self.scales.measure(advantage, pick(logging, batch.action).mean((1, 2)))
@@ -93,7 +93,7 @@ class Pessimistic(Algorithm):
     def target(self, batch: Batch) -> Tensor:
         if self.problem.horizon == 1:
             return batch.reward
-        q, bound, _ = self.judge(batch.next, self.notes[batch.next_row], caution=1.0)
+        q, bound, _ = self.judge(batch.next, batch.next_note, caution=1.0)
         return batch.reward + batch.discount * greedy_value(bound, q, batch.next.allowed)
 
     def plain_models(self, seen: Observation, cell: Tensor) -> Tensor:  # [B, 3, 2, A]

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 _AVAILABLE = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
 _WORTHWHILE = 2_000_000  # Multiplications. Below this, oneDNN's set-up costs more than it saves.
+HAS_BFLOAT16 = _AVAILABLE and torch.cpu._is_avx512_bf16_supported()
+_WIDE = 256
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -43,4 +45,16 @@ def product(x: Tensor, weight: Tensor, bias: Tensor, *, training: bool) -> Tenso
 
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        return product(input, self.weight, self.bias, training=self.training)
+        return product(input.float(), self.weight, self.bias, training=self.training)
+
+
+class Hidden(Linear):
+    """A wide one trains in bfloat16 on processors that have it.
+
+    Weights and output layers keep float32, so a small advantage is not lost on top of a large value.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.training and HAS_BFLOAT16 and input.is_cpu and self.out_features >= _WIDE:
+            return nn.functional.linear(input.bfloat16(), self.weight.bfloat16(), self.bias.bfloat16())
+        return super().forward(input)

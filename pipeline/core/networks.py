@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from pipeline.core.linear import Linear
+from pipeline.core.linear import Hidden, Linear
 from pipeline.core.policies import Gaussian, masked_log_softmax
 from pipeline.schema import Observation, Problem
 
@@ -24,7 +24,7 @@ def mlp(inputs: int, hidden: Sequence[int], outputs: int) -> nn.Sequential:
     """Its outputs start at zero, so that an action that is never logged has no accidental advantage."""
     widths, layers = [inputs, *hidden], MLP()
     for before, after in pairwise(widths):
-        layers.extend([Linear(before, after), nn.LayerNorm(after), nn.ReLU(inplace=True)])
+        layers.extend([Hidden(before, after), nn.LayerNorm(after), nn.ReLU(inplace=True)])
     head = Linear(widths[-1], outputs)
     nn.init.zeros_(head.weight)
     nn.init.zeros_(head.bias)

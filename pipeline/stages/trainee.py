@@ -67,10 +67,11 @@ class Trainee:
         if self.job.heritage and not learner.step:
             transplant(self.job.heritage, learner.algorithm)
         self.saved_at = time.monotonic()
+        probe = learner.probe(self.heldout, self.job.schedule.batch_size) if self.heldout else None
         while self.unfinished(rotation, rotations):
             losses = yield from self._advance(min(self._end_of(rotation, rotations), self._next_point()))
             if self.leads:
-                self._record(losses)
+                self._record(losses, probe)
             before, mark = mark, time.monotonic()
             self.progress["spent"] += mark - before
             if self.job.seconds and learner.step < self.progress["stop"]:
@@ -123,10 +124,10 @@ class Trainee:
         if self.job.seconds:
             self.learner.schedule = replace(self.job.schedule, steps=stop)
 
-    def _record(self, losses: dict[str, float]) -> None:
+    def _record(self, losses: dict[str, float], probe: Any) -> None:
         point = {f"loss/{name}": loss for name, loss in losses.items()}
-        if self.heldout:
-            heldout = self.learner.losses_on(self.heldout, self.job.schedule.batch_size).items()
+        if probe:
+            heldout = self.learner.losses_on(probe).items()
             point |= {f"heldout_loss/{name}": loss for name, loss in heldout if math.isfinite(loss)}
         self.progress["curves"].append((self.learner.step, point))
         self.progress["step"] = self.learner.step

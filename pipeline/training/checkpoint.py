@@ -2,7 +2,6 @@
 
 import io
 import json
-from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
@@ -13,11 +12,15 @@ from pipeline.storage import FORMAT_VERSION, Location, atomically, check_format,
 from pipeline.training.learner import Learner
 
 
-def save(path: Location, learner: Learner, notes: dict[str, Any]) -> None:
+def _tensors(learner: Learner) -> dict[str, torch.Tensor]:
     tensors = {f"model/{name}": tensor for name, tensor in learner.algorithm.state_dict().items()}
     for phase, optimizer in enumerate(learner.optimizers):
-        for parameter, state in optimizer.state_dict()["state"].items():
-            tensors |= {f"optimizer/{phase}/{parameter}/{name}": tensor for name, tensor in state.items()}
+        tensors |= {f"optimizer/{phase}/{name}": tensor for name, tensor in optimizer.state().items()}
+    return tensors
+
+
+def save(path: Location, learner: Learner, notes: dict[str, Any]) -> None:
+    tensors = _tensors(learner)
     header = json.dumps(
         {"format_version": FORMAT_VERSION, "step": learner.step, "notes": notes, "tensors": len(tensors)}
     )
@@ -51,18 +54,9 @@ def restore(path: Location, learner: Learner) -> dict[str, Any] | None:
         return None
     header, arrays = found
     check_format(header["format_version"], path)
-    weights: dict[str, torch.Tensor] = {}
-    states: list[dict[int, dict[str, torch.Tensor]]] = [defaultdict(dict) for _ in learner.optimizers]
-    for key, values in arrays.items():
-        match key.split("/"):
-            case ["model", name]:
-                weights[name] = torch.from_numpy(values)
-            case ["optimizer", phase, parameter, name]:
-                states[int(phase)][int(parameter)][name] = torch.from_numpy(values)
-    learner.algorithm.load_state_dict(weights)
-    for optimizer, state, rate in zip(learner.optimizers, states, learner.learning_rates, strict=True):
-        optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
-        optimizer.param_groups[0]["lr"] = rate  # Loading replaced it with a copy.
+    for name, tensor in _tensors(learner).items():
+        if name in arrays or name.startswith("model/"):  # An optimiser that had taken no step may be absent.
+            tensor.copy_(torch.from_numpy(arrays[name]))
     learner.step = header["step"]
     notes: dict[str, Any] = header["notes"]
     return notes

@@ -1,10 +1,11 @@
 """The one learner: optimisers, gradient averaging, target updates and graph capture, for any algorithm."""
 
 import math
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from statistics import fmean
 from typing import Any, cast
 
 import numpy as np
@@ -16,6 +17,7 @@ from pipeline.algorithms.base import Algorithm, Phase, Settings
 from pipeline.core.transitions import Discounting
 from pipeline.errors import PipelineError, require
 from pipeline.schema import Problem
+from pipeline.training.adam import AdamW
 from pipeline.training.graphs import alone, average, run_and_capture, run_eagerly
 from pipeline.training.pool import Pool
 from pipeline.training.samplers import Sampler, sampler_for
@@ -57,9 +59,8 @@ class Learner:
         self.capture = capture and device.type == "cuda" and not any(phase.split for phase in algorithm.phases)
         self._paces = torch.tensor([phase.pace for phase in algorithm.phases], dtype=torch.float32, device=device)
         self.learning_rates = self._paces * algorithm.settings.learning_rate
-        options = {"weight_decay": algorithm.settings.weight_decay, "fused": True, "capturable": device.type == "cuda"}
         self.optimizers = [
-            torch.optim.AdamW(phase.trains.parameters(), rate, **options)
+            AdamW(phase.trains.parameters(), rate, algorithm.settings.weight_decay)
             for phase, rate in zip(algorithm.phases, self.learning_rates, strict=True)
         ]
         trained = {parameter for phase in algorithm.phases for parameter in phase.trains.parameters()}
@@ -72,7 +73,6 @@ class Learner:
 
     def use(self, pool: Pool | None) -> None:
         self._sampler: Sampler | None = None
-        self._notes: Tensor | None = None
         self._replays: dict[tuple[bool, ...], Callable[[], None]] = {}  # A graph holds its pool's addresses.
         if pool is not None:
             self._sampler = sampler_for(self.algorithm, pool, self.schedule.discounting)
@@ -87,11 +87,10 @@ class Learner:
                 self.algorithm.look_at(self._spread(self._sampler, _FIRST_LOOK_BYTES // pool.observation_bytes))
                 for buffer in self.algorithm.buffers() if self.parallel else ():
                     dist.broadcast(buffer, 0)
-            self.algorithm.notes = self._notes = self._notes_on(pool)
+            self._sampler.notes = self._notes_on(pool)
 
     def advance(self, until: int) -> None:
         """Train to step `until`, or to the end of its chunk. Nothing here waits for the device."""
-        self.algorithm.notes = self._notes
         while self.step < min(until, self.schedule.steps):
             steps = range(self.step, min(self.step + CHUNK, self.schedule.steps))
             self._prepare_chunk()
@@ -109,7 +108,7 @@ class Learner:
         """One step, as a program (see `graphs`)."""
         for phase, optimizer in zip(self.algorithm.phases, self.optimizers, strict=True):
             if phase.when(step):
-                for piece in phase.split(batch) if phase.split else (batch,):
+                for piece in _pieces(phase, batch):
                     yield from self._descend(phase, optimizer, piece)
             for target, tensors, followed in self._following:
                 if (target.after or self.algorithm.phases[-1].name) == phase.name and target.when(step):
@@ -132,22 +131,17 @@ class Learner:
                 )
         return means
 
-    @torch.no_grad()
-    def losses_on(self, pool: Pool, size: int) -> dict[str, float]:
-        """Each phase's loss on an evenly spread batch from another pool. It changes nothing."""
+    def probe(self, pool: Pool, size: int) -> Any:
+        """An evenly spread batch from another pool, for `losses_on`; or None if it has nothing to sample."""
         sampler = sampler_for(self.algorithm, pool, self.schedule.discounting)
-        if not sampler.size:
-            return {}
-        batch, self.algorithm.notes = self._spread(sampler, size), self._notes_on(pool)
+        sampler.notes = self._notes_on(pool)
+        return self._spread(sampler, size) if sampler.size else None
+
+    @torch.no_grad()
+    def losses_on(self, batch: Any) -> dict[str, float]:
+        """Each phase's loss. It changes nothing."""
         return {
-            phase.name: float(
-                np.mean(
-                    [
-                        float(alone(terms_of(phase, piece))["loss"])
-                        for piece in (phase.split(batch) if phase.split else (batch,))
-                    ]
-                )
-            )
+            phase.name: fmean(float(alone(terms_of(phase, piece))["loss"]) for piece in _pieces(phase, batch))
             for phase in self.algorithm.phases
         }
 
@@ -162,18 +156,16 @@ class Learner:
         noise = self._noise_for(index, sampler).normal_(generator=self._random.manual_seed(0))
         return next(sampler.batches(index, noise))
 
-    def _descend(self, phase: Phase, optimizer: torch.optim.Optimizer, batch: Any) -> Iterator[Tensor]:
+    def _descend(self, phase: Phase, optimizer: AdamW, batch: Any) -> Iterator[Tensor]:
         with _frozen(self._bystanders[phase.name]):
             terms = (yield from terms_of(phase, batch)) if self.parallel else alone(terms_of(phase, batch))
-        parameters = optimizer.param_groups[0]["params"]
+        parameters = optimizer.parameters
         gradients = torch.autograd.grad(terms["loss"], parameters, materialize_grads=True)
         if self.parallel:
             flat = torch.cat([gradient.flatten() for gradient in gradients])
             yield flat
             gradients = flat.split([parameter.numel() for parameter in parameters])
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            parameter.grad = gradient.contiguous().view_as(parameter)
-        optimizer.step()
+        optimizer.step(gradients)
 
         if phase.name not in self._sums:
             names = [phase.name if term == "loss" else f"{phase.name}/{term}" for term in terms]
@@ -206,6 +198,10 @@ def terms_of(phase: Phase, batch: Any) -> Generator[Tensor, None, dict[str, Tens
     result = phase.loss(batch)
     loss = result if isinstance(result, Tensor | dict) else (yield from result)
     return loss if isinstance(loss, dict) else {"loss": loss}
+
+
+def _pieces(phase: Phase, batch: Any) -> Iterable[Any]:
+    return phase.split(batch) if phase.split else (batch,)
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from pipeline.training.pool import Pool
 class Sampler(Protocol):
     size: int  # Positions are below this.
     noise_shape: tuple[int, ...]  # For one position, before the algorithm's own width.
+    notes: Tensor | None  # `Algorithm.note` of each row of the pool.
 
     def batches(self, index: Tensor, noise: Tensor) -> Iterator[Batch | Frames]:
         """One for each row of `index` [K, B]."""
@@ -31,6 +32,7 @@ def sampler_for(algorithm: Algorithm, pool: Pool, discounting: Discounting) -> S
 
 class TransitionSampler:
     noise_shape: tuple[int, ...] = ()
+    notes: Tensor | None = None
 
     def __init__(self, pool: Pool, discounting: Discounting) -> None:
         steps = transitions(pool.rows, discounting)
@@ -51,6 +53,7 @@ class TransitionSampler:
     def _gather(self, index: Tensor, noise: Tensor) -> Batch:
         pool = self.pool
         row, next_row, has_next_action, reward, discount = (column.index_select(0, index) for column in self.table)
+        note, next_note = (at if self.notes is None else self.notes.index_select(0, at) for at in (row, next_row))
         return Batch(
             now=pool.observe(row),
             next=pool.observe(next_row),
@@ -63,6 +66,8 @@ class TransitionSampler:
             row=row,
             next_row=next_row,
             noise=noise,
+            note=note,
+            next_note=next_note,
         )
 
 
@@ -73,6 +78,7 @@ class FrameSampler:
     """
 
     noise_shape: tuple[int, ...]
+    notes: Tensor | None = None
 
     def __init__(self, pool: Pool, discounting: Discounting, window: int, *, finished_only: bool) -> None:
         rows, steps = pool.rows, transitions(pool.rows, Discounting(discounting.gamma, discounting.time_unit))
