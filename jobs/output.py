@@ -1,5 +1,6 @@
 """How a command ends: its result, or one message, and an exit status."""
 
+import gc
 import json
 import signal
 import sys
@@ -34,6 +35,7 @@ def exit_status(result: dict[str, Any]) -> int:
 def show(produce: Callable[[], dict[str, Any]], as_json: bool) -> None:
     with one_message(), redirect_stdout(sys.stderr):
         result = produce()
+    gc.freeze()  # Python would spend a second of its exit collecting the libraries' objects.
     if as_json:
         print(json.dumps(result, allow_nan=False))
     else:

@@ -46,6 +46,8 @@ class Night:
     def __post_init__(self) -> None:
         self.store, self.config, self.folder = self.record.store, self.record.config, self.record.folder
         self.registry, self.shelf, self.patiently = Registry(self.store), Shelf(self.store), self.store.patiently
+        exporter = ["torch._dynamo", "onnxscript"] * (self.config.train.workers == 1)
+        self.cluster.warm_up([train.__module__, load_sample.__module__, judge.__module__, *exporter], FOLDS)
 
     def go(self, dataset: Dataset, until: str) -> Result:
         config, record, first = self.config, self.record, self._first_champion()
@@ -104,7 +106,6 @@ class Night:
             for job in pending:
                 remove(job.model)
                 remove(job.policy)
-            self.cluster.warm_up(load_sample.__module__, FOLDS)
             bars = {job.name: job.schedule.steps for job in jobs}
             with stage("train", self.seconds, bars) as show, self.record.live(show):
                 if config.train.online:
@@ -160,8 +161,8 @@ class Night:
             guardrails={m: rail.model_dump(exclude_none=True) for m, rail in config.promote.guardrails.items()},
             allow_fitted=config.promote.allow_fitted_propensities,
         )
-        load = partial(load_sample, config, dataset, policies, share)
-        judged = judge(load, list(policies), layout.outcomes, rules, spread)
+        load, bare = (partial(load_sample, config, dataset, some, share) for some in (policies, {}))
+        judged = judge(load, list(policies), layout.outcomes, rules, spread, bare)
         if config.evaluate.simulator:
             playable = {job.name: job.policy for job in jobs} | {name: model.source for name, model in earlier.items()}
             for name, folder in (playable | {p.name: None for p in config.evaluate.policies if p.uniform}).items():

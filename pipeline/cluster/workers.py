@@ -6,7 +6,7 @@ import os
 import tempfile
 import uuid
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
@@ -29,6 +29,7 @@ from pipeline.storage import Location
 
 Device = Literal["auto", "cpu", "cuda"]
 _START_SECONDS = 60  # The longest that Ray Train waits for workers, at each try.
+_RESTARTING = "A worker failed. Starting again, from the last checkpoint."
 _task: Any = ray.remote(lambda work: work())
 
 
@@ -42,6 +43,7 @@ class Cluster(ExitStack):
         self.address = address_of(config) if config and workers else None
         # Not through Ray's runtime_env, which it logs and shows on its dashboard.
         self._variables = self.settings.forwarded()
+        self._embedded = False
 
     def connect(self) -> None:
         """Raises if the config cannot work there."""
@@ -51,6 +53,7 @@ class Cluster(ExitStack):
             self.enter_context(existing_ray(self.address, self.config))
         elif not ray.is_initialized():
             self.enter_context(embedded_ray(self.workers, self.logs))
+            self._embedded = True
         if self.config:
             check_shared(self.config)
         if self._alone:
@@ -87,6 +90,8 @@ class Cluster(ExitStack):
         gpu = self.uses_gpu(device)
         if not self.workers:
             return work(torch.device("cuda" if gpu else "cpu"))
+        if self._embedded and self.workers == 1:
+            return self._train_alone(partial(work, torch.device("cuda" if gpu else "cpu")), gpu)
         from ray.train import ControllerError, WorkerGroupError  # Seconds to import, which evaluation is spared.
 
         for restarts in range(self.settings.restarts + 1):
@@ -98,7 +103,7 @@ class Cluster(ExitStack):
                         raise cause from None
                 if restarts == self.settings.restarts:
                     raise
-                console.print("A worker failed. Starting them again, from the last checkpoint.")
+                console.print(_RESTARTING)
             except ray.exceptions.ActorDiedError:  # Ray may start the controller by way of a node that has just died.
                 if restarts == self.settings.restarts:
                     raise
@@ -109,6 +114,18 @@ class Cluster(ExitStack):
                     f"Ray did not place {self.workers} workers within cluster.wait ({self.settings.wait}). "
                     "Once it has room, the same command resumes."
                 ) from None
+
+    def _train_alone(self, work: Callable[[], None], gpu: bool) -> None:
+        """One worker needs no group, so it is spared the ten seconds that Ray Train takes to start one."""
+        task = _task.options(num_gpus=int(gpu), max_retries=0)
+        for restarts in range(self.settings.restarts + 1):
+            try:
+                _results([task.remote(self._packed(partial(_with_threads, capacity("CPU"), work)))])
+                return
+            except (ray.exceptions.WorkerCrashedError, ray.exceptions.OutOfMemoryError):
+                if restarts == self.settings.restarts:
+                    raise
+                console.print(_RESTARTING)
 
     def _fit(self, work: Callable[[torch.device], None], gpu: bool) -> None:
         from ray.train import RunConfig, ScalingConfig
@@ -129,7 +146,7 @@ class Cluster(ExitStack):
         # Only Ray Train's controller, which is on this node, uses its storage: checkpoints are ours.
         with tempfile.TemporaryDirectory() as storage, own_signals(), tuning, warnings.catch_warnings(action="ignore"):
             TorchTrainer(
-                self._packed(partial(_train, work, threads)),
+                self._packed(partial(_with_threads, threads, partial(_on_own_device, work))),
                 torch_config=OneMachine(store=f"{storage}/rendezvous") if self._alone else None,
                 scaling_config=ScalingConfig(
                     num_workers=self.workers,
@@ -143,21 +160,18 @@ class Cluster(ExitStack):
                 ),
             ).fit()
 
-    def warm_up(self, module: str, tasks: int) -> None:
-        """Have idle processes import what `map` will need. Starting the training workers leaves cores idle."""
+    def warm_up(self, modules: Sequence[str], processes: int) -> None:
+        """Have idle processes import what they will need, while Spark starts."""
         if self.workers and self._alone:
-            for _ in range(tasks):
-                _task.options(num_cpus=0).remote(partial(import_module, module))
+            for _ in range(processes):
+                _task.options(num_cpus=0).remote(lambda: [import_module(name).__name__ for name in modules])
 
     def map(self, work: Callable[[int], Any], items: Iterable[int]) -> list[Any]:
         """Ray runs a task again if its worker is lost."""
         if not self.workers:
             return list(map(work, items))
         self.connect()
-        try:
-            return list(ray.get([_task.remote(self._packed(partial(work, item))) for item in items]))
-        except ray.exceptions.RayTaskError as error:
-            raise (error.cause if isinstance(error.cause, PipelineError) else error) from None
+        return _results([_task.remote(self._packed(partial(work, item))) for item in items])
 
     def _packed(self, work: Callable[[], Any]) -> Callable[[], Any]:
         """Unpickling may read from storage, so it must wait until the worker has the variables."""
@@ -169,8 +183,19 @@ def _unpack(variables: dict[str, str], work: bytes) -> Any:
     return cloudpickle.loads(work)()
 
 
-def _train(work: Callable[[torch.device], None], threads: int) -> None:
+def _results(tasks: list[Any]) -> list[Any]:
+    try:
+        return list(ray.get(tasks))
+    except ray.exceptions.RayTaskError as error:
+        raise (error.cause if isinstance(error.cause, PipelineError) or is_full_disk(error.cause) else error) from None
+
+
+def _with_threads(threads: int, work: Callable[[], None]) -> None:
+    torch.set_num_threads(threads)
+    work()
+
+
+def _on_own_device(work: Callable[[torch.device], None]) -> None:
     from ray.train.torch import get_device
 
-    torch.set_num_threads(threads)
     work(get_device())

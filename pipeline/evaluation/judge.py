@@ -10,18 +10,22 @@ import torch
 from pipeline.evaluation.assess import assess, unassessed
 from pipeline.evaluation.gather import Gathered, gather
 from pipeline.evaluation.page import Page
-from pipeline.evaluation.propensities import choose_propensities, fit_logging_policy
+from pipeline.evaluation.propensities import choose_propensities, fit_logging_policy, fitted_propensities
 from pipeline.evaluation.sample import FOLDS, LOGGED, Sample
 from pipeline.evaluation.verdict import Rules, decide
 
 Map = Callable[[Callable[[int], Any], Iterable[int]], Iterable[Any]]
+Load = Callable[[], Sample | None]
 
 
 def judge(
-    load: Callable[[], Sample | None], names: Sequence[str], outcomes: Sequence[str], rules: Rules, spread: Map = map
+    load: Load, names: Sequence[str], outcomes: Sequence[str], rules: Rules, spread: Map = map, bare: Load | None = None
 ) -> dict[str, Any]:
-    """`load` gives the policies `names`. It runs where `spread` sends each fold, so rows never reach the driver."""
-    fits = list(spread(partial(_on_fold, fit_logging_policy, load), range(FOLDS)))
+    """`load` gives the policies `names`. It runs where `spread` sends each fold, so rows never reach the driver.
+
+    `bare` gives the same rows sooner, without the policies.
+    """
+    fits = list(spread(partial(_on_fold, fit_logging_policy, bare or load), range(FOLDS)))
     if fits[0] is None:
         reason = (
             "Fewer than two episodes (or whole windows) are held out, so "
@@ -30,6 +34,9 @@ def judge(
         reports = {name: unassessed(reason) for name in (*names, LOGGED)}
         return {"policies": reports, "heldout": None, **decide(reports, rules)}
     propensities = choose_propensities(fits)
+    if propensities.source == "fitted" and any(fit.rough for fit in fits):
+        fits = list(spread(partial(_on_fold, partial(fit_logging_policy, well=True), bare or load), range(FOLDS)))
+        propensities = propensities._replace(values=fitted_propensities(fits))
     folds = list(spread(partial(_on_fold, partial(gather, propensity=propensities.values), load), range(FOLDS)))
     merged = {name: _merge([fold.pop(name) for fold in folds]) for name in (*names, LOGGED)}
     reports = assess(
@@ -54,7 +61,7 @@ def judge(
     return {"policies": reports, "heldout": heldout, **decide(reports, rules)}
 
 
-def _on_fold(work: Callable[[Sample, int], Any], load: Callable[[], Sample | None], fold: int) -> Any:
+def _on_fold(work: Callable[[Sample, int], Any], load: Load, fold: int) -> Any:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # Sums then round alike, wherever this runs.
     try:

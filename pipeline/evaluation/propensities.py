@@ -10,13 +10,14 @@ from scipy import stats
 from pipeline.algorithms.base import Settings
 from pipeline.algorithms.bc import BC
 from pipeline.core.policies import log_probability
-from pipeline.evaluation.fitting import fit_by_validation
+from pipeline.evaluation.fitting import MAX_STEPS, fit_by_validation
 from pipeline.evaluation.sample import Sample
 from pipeline.schema import Array
 from pipeline.training.learner import build
 
 _FLOOR = 1e-4  # Of a fitted propensity.
 _MOST_ABSENT = 0.001
+_ROUGH_STEPS = 1000
 _CHANCE = 1e-4  # That honest propensities fail a test.
 
 
@@ -29,6 +30,7 @@ class Fit(NamedTuple):
     action: Array  # [n] index; 0 for continuous actions
     expected: Array  # [A] the fit's total probability of each action
     has_choice: bool
+    rough: bool  # Good enough to test the logged propensities, but not to replace them.
 
 
 class Propensities(NamedTuple):
@@ -37,12 +39,12 @@ class Propensities(NamedTuple):
     note: str | None = None  # Why the logged ones are not used.
 
 
-def fit_logging_policy(sample: Sample, fold: int) -> Fit:
+def fit_logging_policy(sample: Sample, fold: int, *, well: bool = False) -> Fit:
     pool, folds = sample.pool(), sample.fold_of_transitions()
     model = build(BC, Settings(hidden=(128, 128), learning_rate=3e-3), pool.problem, sample.seed)
     logged = sample.rows.propensity[sample.rows.acted]
-    only_a_test = np.isnan(logged).mean() <= _MOST_ABSENT and (logged < 1).any()  # For which a rough fit will do.
-    fit_by_validation(model, sample, pool, np.flatnonzero(folds != fold), 1000 if only_a_test else 3000)
+    rough = bool(not well and np.isnan(logged).mean() <= _MOST_ABSENT and (logged < 1).any())
+    fit_by_validation(model, sample, pool, np.flatnonzero(folds != fold), _ROUGH_STEPS if rough else MAX_STEPS)
     position = np.flatnonzero(folds == fold)
     row = np.flatnonzero(sample.rows.starts_transition)[position]
     continuous = sample.layout.kind == "continuous"
@@ -59,13 +61,22 @@ def fit_logging_policy(sample: Sample, fold: int) -> Fit:
         np.zeros(len(row), int) if continuous else sample.rows.action[row],
         expected.numpy(),
         has_choice=not continuous and bool((sample.rows.allowed[row].sum(1) > 1).any()),
+        rough=rough,
     )
+
+
+def _in_order(fits: Sequence[Fit], field: str) -> Array:
+    order = np.argsort(np.concatenate([fit.position for fit in fits]), kind="stable")
+    return np.asarray(np.concatenate([getattr(fit, field) for fit in fits])[order])
+
+
+def fitted_propensities(fits: Sequence[Fit]) -> Array:
+    return np.asarray(np.maximum(_in_order(fits, "fitted"), _FLOOR))
 
 
 def choose_propensities(fits: Sequence[Fit]) -> Propensities:
     """The logged ones, unless they are absent or cannot be right."""
-    order = np.argsort(np.concatenate([fit.position for fit in fits]), kind="stable")
-    logged, fitted, action = (np.concatenate([fit[field] for fit in fits])[order] for field in (1, 2, 3))
+    logged, fitted, action = (_in_order(fits, field) for field in ("logged", "fitted", "action"))
     absent = np.isnan(logged)
     if absent.all():
         note: str | None = "The logs have no propensities."
@@ -76,7 +87,7 @@ def choose_propensities(fits: Sequence[Fit]) -> Propensities:
     else:
         ratio = np.where(absent, 1.0, fitted / logged)
         note = _contradiction(ratio, action, np.sum([fit.expected for fit in fits], 0))
-    fitted = np.maximum(fitted, _FLOOR)
+    fitted = fitted_propensities(fits)
     return Propensities(fitted, "fitted", note) if note else Propensities(np.where(absent, fitted, logged), "logged")
 
 

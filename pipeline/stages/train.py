@@ -31,7 +31,7 @@ def train(config: Config, dataset: Dataset, jobs: list[Job], device: torch.devic
 
 
 def learn(config: Config, dataset: Dataset, jobs: list[Job], device: torch.device) -> list[Trainee]:
-    in_group = config.train.workers > 0
+    in_group = config.train.workers > 1
     rank, workers = (dist.get_rank(), dist.get_world_size()) if in_group else (0, 1)
     layout, parts = dataset.manifest.layout, dataset.manifest.split(heldout=False)
     shard = Shard(
