@@ -202,6 +202,22 @@ def test_thousands_of_features_and_actions_and_one_long_episode(tmp_path, monkey
     assert rows.allowed[np.arange(size), rows.action].all() and rows.allowed.sum() == 2 * size - 1
 
 
+@pytest.mark.parametrize(("reward", "amounts"), [("1", True), (1, False)])
+def test_whole_numbers_in_text_are_amounts_where_the_reward_is_text_too(tmp_path, reward, amounts):
+    rows = [step(i, 0, s={"n": str(7 * i), "zip": f"0{i}"}, r=reward, done=True) for i in range(30)]
+    dataset = build(tmp_path, rows)
+    assert [field.levels is None for field in dataset.manifest.layout.state] == [amounts, False]
+    assert sorted(everything(dataset).state[:, 0]) == [i * (7 if amounts else 1) for i in range(30)]
+
+
+def test_a_timelines_end_marker_keeps_the_other_features(tmp_path):
+    row = {"mdp_id": "a", "sequence_number": 0, "time_diff": 1, "state_features": 1.5, "next_state_features": 2.5}
+    row |= {"transaction_value": 9.5, "action": "x", "reward": 1}
+    logs = {"episode": "mdp_id", "order": "sequence_number", "state": ["state_features", "transaction_value"]}
+    rows = everything(build(tmp_path, [row], base=logs | {"action": "action", "reward": "reward", "last_row": "truncated"}))
+    assert (rows.state.tolist(), rows.acted.tolist()) == ([[1.5, 9.5], [2.5, 9.5]], [True, False])
+
+
 def nested(depth):
     return {"x": nested(depth - 1)} if depth else 1
 

@@ -32,6 +32,7 @@ def typed(file, style=Style()):  # noqa: B008
         "\ufeffid;n;x;city\r\n007;1.200;-1.234,5;Zürich\r\n;;;\r\n9;3;n/a;NA",
         "Spend by user\n\nExported,2025-01-31\n"
         'id , n, x, city\n007, "1,200", "\u22121,234.5", "Zu\u0308rich"\n  \n9,3,NaN,NA',
+        "id,n,x,city\n,-,kg,\n007,1200,-1234.5,Zürich\n9,3,,NA\n",
         "sep=\t\rid\tn\tx\tcity\r007\t1\xa0200\t-1.2345e3\tZürich\t\rid\tn\tx\tcity\r9\t+3\t\tNA\r",
     ],
 )
@@ -43,6 +44,19 @@ def test_spellings_of_one_table(tmp_path, text):
         "x": [-1234.5, None],
         "city": ["Zürich", "NA"],
     }
+
+
+def test_a_first_row_of_words_is_kept_unless_it_can_only_be_units(tmp_path):
+    (tmp_path / "a.csv").write_text("x,y,city\n-,-,Bern\n1,2,Chur\n")
+    assert typed(tmp_path / "a.csv")["city"] == ["Bern", "Chur"]
+
+
+def test_totals_under_requests_get_no_decision(tmp_path):
+    (tmp_path / "a.csv").write_text("plan,x\nfree,1\npaid,2\nTotal,3\n")
+    with pytest.raises(InputError, match="'Total', and so looks like totals"):
+        read_requests(tmp_path / "a.csv")
+    (tmp_path / "a.csv").write_text("plan,x\ntotal,1\ntotal,2\n")
+    assert len(read_requests(tmp_path / "a.csv")) == 2
 
 
 def test_an_ambiguous_number_stays_text_until_a_setting_says(tmp_path):

@@ -12,6 +12,7 @@ from pipeline.errors import require
 
 RLLIB_COLUMNS = {"eps_id", "obs", "actions", "rewards"}
 _REAGENT_COLUMNS = {"mdp_id", "sequence_number", "state_features", "next_state_features", "time_diff"}
+_OF_A_DECISION = re.compile(r"(?i)(^|_)(actions?|rewards?|metrics|episode_value)(_|$)")
 
 
 def adapted(frame: DataFrame, dsjson: bool) -> DataFrame:
@@ -37,7 +38,7 @@ def _with_end_markers(frame: DataFrame) -> DataFrame:
     order = F.col("sequence_number")
     last = frame.withColumn("__last", order == F.max(order).over(Window.partitionBy("mdp_id"))).where("__last")
     final = {"state_features": F.col("next_state_features"), "sequence_number": order + F.col("time_diff")}
-    of_a_decision = [name for name in frame.columns if re.search("action|reward|metrics|value", name.lower())]
+    of_a_decision = [name for name in frame.columns if _OF_A_DECISION.search(name)]
     markers = last.where(F.col("next_state_features").isNotNull()).withColumns(final).drop("__last", *of_a_decision)
     return frame.unionByName(markers, allowMissingColumns=True)
 

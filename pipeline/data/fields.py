@@ -67,6 +67,7 @@ class Survey:
 
     types: Mapping[str, str] = field(default_factory=dict)
     name_all: bool = False  # Count every value, as for actions.
+    quoted: bool = False  # The logs write even their rewards as text, so being text makes no number a category.
     values: dict[Path, Counter[str] | None] = field(default_factory=dict)  # None for a number that is no code.
     texts: set[Path] = field(default_factory=set)
 
@@ -122,12 +123,12 @@ class Survey:
             return Field(path, member=True)
         if declared == "category":
             return Field(path, levels)
-        if path not in self.texts:
-            ids = levels and all(map(str.isdigit, levels)) and max(map(int, levels)) >= _EXACT_IN_FLOAT32
+        given = [text for text in levels if text.lower() not in MISSING]
+        if path not in self.texts or (self.quoted and not declared and all(map(_NUMBER.fullmatch, given))):
+            ids = 0 < len(levels) <= FEW and all(map(str.isdigit, levels)) and max(map(int, levels)) >= _EXACT_IN_FLOAT32
             return Field(path, levels if ids and declared in (None, "enum") else None)
         if declared == "enum":
             return Field(path, levels, lenient=True)
-        given = [text for text in levels if text.lower() not in MISSING]
         if given and (is_time(given[0]) or is_time(given[len(given) // 2])) and _are_times(name, given, declared):
             return Field(path, lenient=bool(declared), dates=date_order(given, day_first, f"the feature {name!r}"))
         return Field(path, levels if not declared and _is_category(name, levels) else None, lenient=bool(declared))

@@ -64,6 +64,7 @@ def to_steps(frame: DataFrame, config: Config, items: Items | None, *, glance: b
     require(len(state) <= MAX_FIELDS, TOO_MANY_FIELDS)
     action = [table.find(name, "logs.action") for name in logs.action]
     seen = Seen(evident_kind(logs, table.at(action[0]), allowed), config.features.types)
+    seen.state.quoted = seen.offered.quoted = named["reward"].type == T.StringType()
     unsettled, presumed = _glance(table, state, seen.state) if glance else (state, {})
     _survey(table, seen, unsettled, action, allowed)
     layout = Layout(

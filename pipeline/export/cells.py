@@ -63,9 +63,22 @@ def blocks(url: str, style: Style) -> Iterator[dict[str, pa.Array]]:
             count == 1, f"cannot read {url}: two columns are named {name!r}. If that is no header, set header_line."
         )
     yield {name: pa.array([], pa.string()) for name in header}
+    first = True
     while block := list(islice(rows, max(16, _BLOCK_CELLS // max(1, len(header))))):
         trimmed = (pc.utf8_trim_whitespace(pa.array(cells, pa.string())) for cells in zip(*block, strict=True))
-        yield {name: pc.if_else(pc.equal(c, ""), None, c) for name, c in zip(header, trimmed, strict=True)}
+        columns = [pc.if_else(pc.equal(cells, ""), None, cells) for cells in trimmed]
+        start, first = int(first and _begin_with_units(columns)), False
+        yield {name: cells[start:] for name, cells in zip(header, columns, strict=True)}
+
+
+def _begin_with_units(columns: list[pa.Array]) -> bool:
+    """A row of units has words above columns of numbers, and nothing else."""
+    filled = [cells for cells in columns if cells[0].is_valid]
+    return len(filled) > 1 and all(kinds(cells[:1]) == Cell.TEXT and _is_numeric(kinds(cells[1:])) for cells in filled)
+
+
+def _is_numeric(cells: Cell) -> bool:
+    return bool(cells & ~Cell.MISSING) and cells in _GROUPED | Cell.POINT | Cell.COMMA | Cell.MISSING
 
 
 def kinds(cells: pa.Array) -> Cell:
@@ -79,7 +92,7 @@ def kinds(cells: pa.Array) -> Cell:
 def readings(found: Mapping[str, Cell], decimal: str | None) -> dict[str, str]:
     """For each column: whole, boolean, json, text, or its decimal mark. An ambiguous column stays text."""
     found = {name: cells & ~Cell.MISSING for name, cells in found.items()}
-    numeric = {name: cells for name, cells in found.items() if cells and cells in _GROUPED | Cell.POINT | Cell.COMMA}
+    numeric = {name: cells for name, cells in found.items() if _is_numeric(cells)}
     marks = {mark for cells in numeric.values() for mark in _marks(cells)}
 
     def reading(name: str, cells: Cell) -> str:

@@ -242,10 +242,12 @@ class _Proposal:
     def _leaks(self, state: list[str]) -> list[tuple[Field, str]]:
         size = min(self.sample.rows, _LEAK_ROWS)
         fields: list[Field] = []
+        reward = self.columns.get(self.roles.get("reward", ""))
+        quoted = reward is not None and pa.types.is_string(reward.type)
         for name in state:
             try:
                 fields += (
-                    Survey(self.types)
+                    Survey(self.types, quoted=quoted)
                     .see({(name,): self.columns[name][:size]})
                     .fields([name], self.given.get("day_first"))
                 )
