@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.problems import Tabular
-from pipeline.export.serving import Decider, policy_folder
 from pipeline.schema import Ending
+from pipeline.serving.decider import Decider, policy_folder
 
 
 def requests(rows):

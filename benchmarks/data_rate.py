@@ -10,7 +10,7 @@ import time
 import warnings
 from pathlib import Path
 
-from benchmarks.machine import CONFIG, timed, write_logs
+from benchmarks.machine import CONFIG, policyloop, watched, write_logs
 
 BATCH = 1024
 
@@ -32,11 +32,11 @@ rows.join(following, ["episode", "rank"], "left").write.mode("overwrite").parque
 
 
 def compare_preprocessing(folder, rows):
-    ours = timed("-m", "jobs.preprocess", folder / "config.yaml")
-    theirs = timed("-c", SELF_JOIN, folder / "logs", folder / "joined")
+    ours = policyloop("preprocess", folder / "config.yaml")
+    theirs = watched("-c", SELF_JOIN, folder / "logs", folder / "joined")
     print(f"{rows:,} rows of 64 features, from a cold start\n{'':28}{'seconds':>10}{'CPU seconds':>14}")
-    for name, (wall, cpu) in {"policyloop preprocess": ours, "a bare self-join": theirs}.items():
-        print(f"{name:28}{wall:10.1f}{cpu:14.1f}")
+    for name, run in {"policyloop preprocess": ours, "a bare self-join": theirs}.items():
+        print(f"{name:28}{run.seconds:10.1f}{run.cpu.total():14.1f}")
 
 
 def compare_reading(folder):

@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks.machine import CONFIG, timed, write_logs
+from benchmarks.machine import CONFIG, policyloop, write_logs
 
 
 def main():
@@ -19,18 +19,18 @@ def main():
         def add(day):
             write_logs(folder / "logs" / f"{day:03d}.parquet", rows, day * rows, day)
 
-        def run():
+        def preprocess():
             window = f"logs.window={arguments.days}d"
-            return timed("-m", "jobs.preprocess", folder / "config.yaml", "logs.time=at", window)
+            return policyloop("preprocess", folder / "config.yaml", "logs.time=at", window)
 
         for day in range(arguments.days):
             add(day)
-        results = {"every day": run()}
+        results = {"every day": preprocess()}
         add(arguments.days)
-        results |= {"one more day": run(), "nothing new": run()}
+        results |= {"one more day": preprocess(), "nothing new": preprocess()}
     print(f"{arguments.days} days of {rows:,} rows\n{'':16}{'seconds':>10}{'CPU seconds':>14}")
-    for name, (wall, cpu) in results.items():
-        print(f"{name:16}{wall:10.1f}{cpu:14.1f}")
+    for name, run in results.items():
+        print(f"{name:16}{run.seconds:10.1f}{run.cpu.total():14.1f}")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import pipeline
-from pipeline.export.serving import Decider, policy_folder
+from pipeline.serving.decider import Decider, policy_folder
 
 BATCH = 4096
 

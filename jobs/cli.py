@@ -129,7 +129,8 @@ def predict(
 ) -> None:
     """Print a decision for each request, as JSON lines."""
     from pipeline.export.requests import read_requests
-    from pipeline.export.serving import Decider, RequestError, policy_folder
+    from pipeline.serving.decider import Decider, policy_folder
+    from pipeline.serving.values import RequestError
 
     with one_message(), _model_folder(model, config) as folder:
         records = read_requests(requests)

@@ -14,9 +14,9 @@ from pipeline.evaluation.judge import judge
 from pipeline.evaluation.sample import FOLDS, LOGGED
 from pipeline.evaluation.verdict import Rules
 from pipeline.export.model import Model, is_whole
-from pipeline.export.serving import policy_folder
 from pipeline.operations.retention import Retention
 from pipeline.report.html import write_report
+from pipeline.serving.decider import policy_folder
 from pipeline.stages import delivered, standing
 from pipeline.stages.checks import LEARNED_FROM, check_logs, describe_data
 from pipeline.stages.evaluate import CHAMPION, load_sample, reference_policies, unseen_share

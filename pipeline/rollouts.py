@@ -22,9 +22,10 @@ from ray.tune.registry import register_env
 
 from pipeline.errors import InputError, require
 from pipeline.export.model import Model
-from pipeline.export.serving import Decider, png
 from pipeline.locations import locate
 from pipeline.schema import Array, Layout
+from pipeline.serving.decider import Decider
+from pipeline.serving.pictures import png
 from pipeline.storage import Location, atomically
 
 # RLlib warns of its own use of a deprecated argument each time it builds a module.

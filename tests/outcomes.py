@@ -4,8 +4,8 @@ import mlflow
 
 from pipeline.demo import simulator
 from pipeline.export.model import Model
-from pipeline.export.serving import Decider
 from pipeline.locations import locate
+from pipeline.serving.decider import Decider
 from tests.support import close
 
 

@@ -25,6 +25,11 @@ def test_paths_start_at_the_file_and_overrides_are_dotted(load, tmp_path):
     assert (config.train.steps, config.train.candidates[0].settings.learning_rate) == (500, 1e-4)
 
 
+@pytest.mark.parametrize("spelled", ["2025-01-30", "20250130", "30/01/2025", "1/30/2025", "30.01.2025", "30 Jan 2025"])
+def test_spellings_of_a_date(load, spelled):
+    assert str(load(f"date={spelled}").date) == "2025-01-30"
+
+
 def test_names_that_yaml_would_convert_stay_text(load):
     config = load("evaluate.policies=[{name: off, constant: no}, {name: b, constant: 007}, {name: c, constant: 0}]")
     assert [(p.name, p.constant) for p in config.evaluate.policies] == [("off", "no"), ("b", "007"), ("c", "0")]
@@ -34,6 +39,7 @@ def test_names_that_yaml_would_convert_stay_text(load):
     ("override", "message"),
     [
         ("train.stpes=5", "train: unknown key 'stpes'. Did you mean 'steps'"),
+        ("date=01/02/2025", "its day may come first or second"),
         ("gamma=2", "gamma: Input should be less than or equal to 1, not 2"),
         ("logs={path: a}", "logs.state: is required"),
         ("logs={path: a, state: s, action: a, reward: r, episode: e, order: t}", "say how episodes end"),

@@ -18,7 +18,7 @@ from pipeline.core.landmarks import Cells
 from pipeline.core.stacking import Scales, of_other_half, of_own_half
 from pipeline.errors import InputError
 from pipeline.evaluation.verdict import Rules, decide
-from pipeline.export.serving import Decider, policy_folder
+from pipeline.serving.decider import Decider, policy_folder
 from pipeline.training.graphs import alone
 from tests.support import close, needs_data
 

@@ -9,7 +9,8 @@ from benchmarks.problems import DATA
 from pipeline.config import load_config
 from pipeline.data.summary import describe
 from pipeline.errors import InputError
-from pipeline.export.serving import _Reader, from_dsjson
+from pipeline.serving.dsjson import from_dsjson
+from pipeline.serving.records import Reader
 from pipeline.stages.init import init
 from pipeline.stages.preprocess import dataset_folder, preprocess
 from tests.logs import everything
@@ -91,7 +92,7 @@ def test_dsjson_is_a_parametric_bandit(run, tmp_path):
     rows, layout = everything(dataset), dataset.manifest.layout
     close([rows.action, rows.propensity, rows.outcome[:, 0], rows.state[0]], [[1], [0.25], [2], [30]])
     close(rows.candidates, [[[1.5], [2.5]]])
-    assert layout.dsjson and _Reader([vars(field) for field in layout.state]).read([from_dsjson(context)]) == [[30]]
+    assert layout.dsjson and Reader([vars(field) for field in layout.state]).read([from_dsjson(context)]) == [[30]]
     for events, message in [
         ([{"c": context, "_outcomes": []}], "multi-slot"),
         ([event, event | {"pdrop": 0.5}], "pdrop"),

@@ -15,8 +15,8 @@ from pipeline.data import writer
 from pipeline.data.limits import MAX_EPISODE_BYTES
 from pipeline.data.summary import describe, in_words
 from pipeline.errors import InputError
-from pipeline.export.serving import _Reader
 from pipeline.locations import locate
+from pipeline.serving.records import Reader
 from tests.logs import BANDIT, build, everything, step, write_parquet
 from tests.support import close
 
@@ -121,7 +121,7 @@ def test_features_as_they_come_give_serving_the_same_numbers(tmp_path):
     logs = write_parquet(tmp_path / "a.parquet", table := table.append_column("sparse", maps))
     dataset = build(tmp_path, logs, {"state": "*", "id": "id"}, BANDIT, features={"types": {"tags": "set"}})
     layout, rows, records = dataset.manifest.layout, everything(dataset), table.to_pylist()
-    reader, names = _Reader([vars(field) for field in layout.state]), [field.name for field in layout.state]
+    reader, names = Reader([vars(field) for field in layout.state]), [field.name for field in layout.state]
     requests = [records[int(name)] for name in rows.extra["episode"]]
     for spelled in (
         requests,
@@ -214,7 +214,9 @@ def test_a_timelines_end_marker_keeps_the_other_features(tmp_path):
     row = {"mdp_id": "a", "sequence_number": 0, "time_diff": 1, "state_features": 1.5, "next_state_features": 2.5}
     row |= {"transaction_value": 9.5, "action": "x", "reward": 1}
     logs = {"episode": "mdp_id", "order": "sequence_number", "state": ["state_features", "transaction_value"]}
-    rows = everything(build(tmp_path, [row], base=logs | {"action": "action", "reward": "reward", "last_row": "truncated"}))
+    rows = everything(
+        build(tmp_path, [row], base=logs | {"action": "action", "reward": "reward", "last_row": "truncated"})
+    )
     assert (rows.state.tolist(), rows.acted.tolist()) == ([[1.5, 9.5], [2.5, 9.5]], [True, False])
 
 

@@ -15,7 +15,8 @@ from pipeline.config import load_config
 from pipeline.demo import simulator
 from pipeline.demo.run import served_policy
 from pipeline.errors import InputError, PipelineError
-from pipeline.export.serving import Decider, RequestError, policy_folder
+from pipeline.serving.decider import Decider, policy_folder
+from pipeline.serving.values import RequestError
 from pipeline.tracking.store import Store
 from pipeline.training.learner import Learner
 from tests.support import DEMO, close, needs_data, write_lines

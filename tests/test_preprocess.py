@@ -18,8 +18,8 @@ from pipeline.config import load_config
 from pipeline.core.transitions import Discounting, transitions
 from pipeline.data import writer
 from pipeline.errors import InputError
-from pipeline.export.serving import _Reader
 from pipeline.schema import Ending
+from pipeline.serving.records import Reader
 from pipeline.stages.preprocess import dataset_folder, preprocess
 from tests import logs as logs_for_tests
 from tests.logs import everything, step
@@ -86,7 +86,7 @@ def test_format_order_files_and_resent_rows_do_not_change_the_dataset(build, tmp
     )
     close(found.extra["time_diff"], np.where(found.ending, 1, 2 * found.extra["ordinal"] + 1))
     # Serving reads the same records into the same numbers.
-    close(found.state, _Reader([vars(field) for field in layout.state]).read(wanted))
+    close(found.state, Reader([vars(field) for field in layout.state]).read(wanted))
     assert [(feature.type, feature.presence) for feature in layout.state_features] == [
         ("enum", False),
         ("continuous", True),
@@ -182,7 +182,7 @@ def test_odd_names_large_ids_maps_and_times(build, tmp_path):
     assert manifest.layout.actions == ("1", "2", "10")
     close(rows.time, [0, 1800] * 30)
     records = sorted(table.to_pylist(), key=lambda row: list(rows.extra["episode"]).index(str(row["e"])))
-    close(rows.state, _Reader([vars(field) for field in manifest.layout.state]).read(records))
+    close(rows.state, Reader([vars(field) for field in manifest.layout.state]).read(records))
 
 
 def test_state_order_globs_and_ids_written_as_doubles(build):
@@ -199,7 +199,7 @@ def test_requests_are_read_as_the_logs_were(build):
     layout = build(
         rows, base={"state": list(types), "action": "a", "reward": "r"}, features={"types": types}
     ).manifest.layout
-    found = _Reader([vars(field) for field in layout.state]).read([{"n": "unknown", "c": "True", "k": "3.0"}])
+    found = Reader([vars(field) for field in layout.state]).read([{"n": "unknown", "c": "True", "k": "3.0"}])
     close(found, [[np.nan, layout.state[1].levels.index("true"), 0]])
 
 

@@ -12,8 +12,9 @@ from pipeline import text_files
 from pipeline.errors import InputError
 from pipeline.export import cells
 from pipeline.export.requests import read_requests
-from pipeline.export.serving import RequestError, _Reader, instant
 from pipeline.schema import Field
+from pipeline.serving.records import Reader
+from pipeline.serving.values import RequestError, instant
 from pipeline.text_files import Style
 from tests.support import close
 
@@ -115,7 +116,7 @@ def test_requests_give_the_same_numbers_however_they_come(tmp_path):
         Field(("v", 1)),
         Field(("at",), dates="plain"),
     ]
-    reader = _Reader([vars(field) for field in fields])
+    reader = Reader([vars(field) for field in fields])
     records = [
         {"x": 1.5, "plan": "é", "m": {"k": 2, "new": 1}, "v": [0, 3], "at": "1970-01-02"},
         {"x": None, "plan": "new", "m": {}, "v": [0], "at": None},

@@ -12,8 +12,8 @@ import pytest
 from pipeline import driver
 from pipeline.config import load_config
 from pipeline.errors import InputError
-from pipeline.export.serving import Decider, policy_folder
 from pipeline.report.summary import print_summary
+from pipeline.serving.decider import Decider, policy_folder
 from tests.servers import http_server, in_chromium
 from tests.support import close, policyloop
 

@@ -26,6 +26,7 @@ from pipeline.config.yaml_text import parse_yaml
 from pipeline.errors import InputError, require, suggestion
 from pipeline.locations import in_mlflow, locate
 from pipeline.secrets import redact
+from pipeline.serving.values import NUMERIC_DATE, instant
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 RESERVED_NAMES = ("logged", "champion")
@@ -38,7 +39,11 @@ def _day(given: object) -> object:
     try:
         return named[str(given)] if str(given) in named else datetime.date.fromisoformat(str(given))
     except ValueError:
-        raise InputError(f"{given!r} is not a day such as 2025-01-31, today or yesterday") from None
+        moment = None if ":" in str(given) else instant(str(given), None)
+    doubt = ", and its day may come first or second" * bool(NUMERIC_DATE.match(str(given)))
+    if moment is None:
+        raise InputError(f"{given!r} is not a day such as 2025-01-31, today or yesterday{doubt}")
+    return datetime.datetime.fromtimestamp(moment, datetime.UTC).date()
 
 
 class Config(Section):

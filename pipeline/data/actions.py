@@ -14,8 +14,8 @@ from pipeline.data.limits import MAX_CANDIDATE_VALUES, MAX_CHOICES
 from pipeline.data.survey import Seen
 from pipeline.data.values import Table, Value
 from pipeline.errors import InputError, require, suggestion
-from pipeline.export.serving import text
 from pipeline.schema import ActionKind, Field
+from pipeline.serving.values import text
 
 _CLEARLY_CONTINUOUS = 50  # Distinct fractional values.
 

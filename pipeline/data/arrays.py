@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 
 from pipeline.data.limits import MAX_FIELDS
 from pipeline.errors import InputError, require
-from pipeline.export.serving import RequestError, number, text
 from pipeline.schema import UNSEEN, Array, Field
+from pipeline.serving.values import RequestError, number, text
 
 Path = tuple[str | int, ...]
 Columns = Mapping[Path, pa.Array]

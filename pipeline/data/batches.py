@@ -14,8 +14,9 @@ import pyarrow.parquet as pq
 from pipeline.data.limits import MAX_COLUMNS, MAX_FIELDS
 from pipeline.errors import require
 from pipeline.export import cells
-from pipeline.export.serving import fold, from_dsjson
 from pipeline.locations import locate
+from pipeline.serving.dsjson import from_dsjson
+from pipeline.serving.values import fold
 from pipeline.text_files import Style, json_objects, parse_object, reading
 
 FILE, LINE = "__file", "__line"  # Where a row came from.

@@ -10,7 +10,7 @@ from pipeline.data.outcomes import with_outcomes
 from pipeline.data.sources import derived, made_from, mentioned, read_source
 from pipeline.data.times import time_of
 from pipeline.data.values import TIME, Table
-from pipeline.export.serving import fold
+from pipeline.serving.values import fold
 
 
 def read_decisions(spark: SparkSession, logs: Logs, files: Sequence[File]) -> DataFrame:

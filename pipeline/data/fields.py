@@ -15,8 +15,8 @@ import pyarrow as pa
 from pipeline.data.arrays import TOO_MANY_FIELDS, Columns, Path, leaves, names
 from pipeline.data.limits import MAX_FIELDS, MAX_LEVELS
 from pipeline.errors import InputError, require
-from pipeline.export.serving import MISSING, NUMERIC_DATE, fold, instant
 from pipeline.schema import Field
+from pipeline.serving.values import MISSING, NUMERIC_DATE, fold, instant
 
 _SAY_WHICH = (
     "Say which it is, under features.types: category, or a numeric type such as continuous "
@@ -125,7 +125,8 @@ class Survey:
             return Field(path, levels)
         given = [text for text in levels if text.lower() not in MISSING]
         if path not in self.texts or (self.quoted and not declared and all(map(_NUMBER.fullmatch, given))):
-            ids = 0 < len(levels) <= FEW and all(map(str.isdigit, levels)) and max(map(int, levels)) >= _EXACT_IN_FLOAT32
+            codes = len(levels) <= FEW and all(map(str.isdigit, levels))
+            ids = codes and max(map(int, levels), default=0) >= _EXACT_IN_FLOAT32
             return Field(path, levels if ids and declared in (None, "enum") else None)
         if declared == "enum":
             return Field(path, levels, lenient=True)

@@ -18,8 +18,8 @@ from pipeline.data.limits import MAX_CHOICES
 from pipeline.data.sources import derived, filtered, read_source
 from pipeline.data.values import Table
 from pipeline.errors import require
-from pipeline.export.serving import fold, text
 from pipeline.schema import Field, Layout
+from pipeline.serving.values import fold, text
 
 _KEY = "logs.items"
 

@@ -12,8 +12,8 @@ from pipeline.data.limits import MAX_FIELDS
 from pipeline.data.tally import Tally, group_of
 from pipeline.data.writer import Segment
 from pipeline.errors import require
-from pipeline.export.serving import fold
 from pipeline.schema import Field, Layout
+from pipeline.serving.values import fold
 
 
 def merged_layout(segments: Sequence[Segment], tally: Tally, config: Config, items: Items | None) -> Layout:

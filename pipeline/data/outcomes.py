@@ -12,7 +12,7 @@ from pipeline.data.sources import derived, filtered, made_from, read_source
 from pipeline.data.times import time_of
 from pipeline.data.values import TIME, Table
 from pipeline.errors import InputError, require, suggestion
-from pipeline.export.serving import fold
+from pipeline.serving.values import fold
 
 OUTCOMES = "logs.outcomes"
 COUNT = "outcome_count"  # For outcomes that are only events, such as clicks.

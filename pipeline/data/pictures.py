@@ -13,8 +13,9 @@ from pipeline.data.arrays import Path
 from pipeline.data.frames import limit_batches
 from pipeline.data.values import Table
 from pipeline.errors import require
-from pipeline.export.serving import RequestError, read_picture
 from pipeline.schema import Field, Picture
+from pipeline.serving.pictures import read_picture
+from pipeline.serving.values import RequestError
 
 _SURVEYED = 200
 

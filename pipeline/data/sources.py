@@ -31,8 +31,8 @@ from pipeline.data.spark import spark_for, summary
 from pipeline.data.values import Value, column
 from pipeline.errors import InputError, require
 from pipeline.export import cells
-from pipeline.export.serving import fold
 from pipeline.locations import locate
+from pipeline.serving.values import fold
 from pipeline.text_files import Style, format_of, reading
 
 _TASK_BYTES = 32 << 20

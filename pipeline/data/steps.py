@@ -25,8 +25,8 @@ from pipeline.data.survey import Seen
 from pipeline.data.times import order_of
 from pipeline.data.values import CONTINUED, CUT, TARGET, TIME, Table, Value, literal
 from pipeline.errors import require, suggestion
-from pipeline.export.serving import fold, text
 from pipeline.schema import Ending, Field, Layout, metric_column, policy_column
+from pipeline.serving.values import fold, text
 from pipeline.text_files import format_of
 
 _GLANCE = 300  # Rows that show which columns are plain numbers.

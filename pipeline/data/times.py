@@ -11,7 +11,7 @@ from pyspark.sql import types as T
 from pipeline.data.fields import date_order
 from pipeline.data.values import Value
 from pipeline.errors import require
-from pipeline.export.serving import NUMERIC_DATE, instant
+from pipeline.serving.values import NUMERIC_DATE, instant
 
 _ISO = r"^\s*\d{4}-\d\d?-\d\d?"
 

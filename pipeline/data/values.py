@@ -12,7 +12,7 @@ from pyspark.sql import types as T
 from pipeline.data.arrays import Path
 from pipeline.data.batches import FILE
 from pipeline.errors import InputError, suggestion
-from pipeline.export.serving import fold
+from pipeline.serving.values import fold
 
 # What a night adds to the logs' own columns.
 TIME, TARGET, CONTINUED, CUT = "__time", "__target", "__continued", "__cut"

@@ -10,8 +10,8 @@ from pipeline import driver
 from pipeline.config import load_config
 from pipeline.demo import simulator
 from pipeline.export.model import Model
-from pipeline.export.serving import Decider
 from pipeline.schema import Array
+from pipeline.serving.decider import Decider
 from pipeline.stages.results import Result
 from pipeline.storage import atomically
 

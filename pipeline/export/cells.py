@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.errors import require
-from pipeline.export.serving import fold
+from pipeline.serving.values import fold
 from pipeline.text_files import Style, csv_rows
 
 

@@ -10,14 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pipeline import serving
 from pipeline.algorithms.base import Algorithm
 from pipeline.core.features import Encoder
 from pipeline.core.pixels import frame_stacks
 from pipeline.core.policies import uniform
 from pipeline.errors import PipelineError
-from pipeline.export import serving
 from pipeline.export.model import raw_inputs
 from pipeline.schema import Layout, Observation, Rows
+from pipeline.serving.decider import DESCRIPTION, GRAPH, Decider
 from pipeline.storage import Location, atomically, write_json
 
 WEIGHTS = "weights.npz"  # For a later run to start from. Serving does not read it.
@@ -70,11 +71,11 @@ def export(algorithm: Algorithm, layout: Layout, check_on: Rows, folder: Locatio
         assert program
         for node in program.model.graph.all_nodes():
             node.metadata_props.clear()  # Stack traces, with the paths of this machine.
-        program.save(draft / serving.GRAPH, external_data=False)
-        write_json(draft / serving.DESCRIPTION, {"layout": asdict(layout), **description})
+        program.save(draft / GRAPH, external_data=False)
+        write_json(draft / DESCRIPTION, {"layout": asdict(layout), **description})
         np.savez(draft / WEIGHTS, **{name: tensor.numpy() for name, tensor in algorithm.state_dict().items()})
-        shutil.copyfile(serving.__file__, draft / "serving.py")
-        served, trained = serving.Decider(draft).run(**raw)[0], policy(*example)[0].numpy()
+        shutil.copytree(serving.__path__[0], draft / "serving", ignore=shutil.ignore_patterns("__pycache__"))
+        served, trained = Decider(draft).run(**raw)[0], policy(*example)[0].numpy()
         differs = ~np.isclose(served, trained, rtol=1e-3, atol=1e-3).reshape(len(rows), -1).all(1)
         # Rounding may flip a greedy choice between two all but equal actions.
         if differs.mean() > 0.1 or not np.isfinite(served).all():

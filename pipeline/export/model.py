@@ -12,9 +12,10 @@ from pydantic import TypeAdapter
 from pipeline.core.features import ActionScaler
 from pipeline.core.pixels import frame_stacks
 from pipeline.errors import InputError, require
-from pipeline.export.serving import DESCRIPTION, GRAPH, Decider, RequestError, policy_folder
 from pipeline.export.translation import translate
 from pipeline.schema import Array, Field, Layout, Rows
+from pipeline.serving.decider import DESCRIPTION, GRAPH, Decider, policy_folder
+from pipeline.serving.values import RequestError
 from pipeline.storage import Location, local_copy, read_json, read_record
 from pipeline.training.pool import rows_at_once
 
@@ -92,7 +93,7 @@ def is_whole(source: Location) -> bool:
     """Whether a model that we stored is there, and still loads."""
     with suppress(FileNotFoundError, RequestError), local_copy(source) as copy:
         folder = policy_folder(copy)
-        if read_record(folder / DESCRIPTION) and (folder / "serving.py").exists():
+        if read_record(folder / DESCRIPTION) and any(folder.glob("serving*")):
             with suppress(Exception):  # ONNX Runtime's errors share no other base.
                 return bool(Decider(folder, threads=1))
     return False

@@ -1,8 +1,11 @@
 """MLflow's view of a policy. MLflow stores this file in the model and runs it, without the package."""
 
+import sys
+from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 import pandas as pd
@@ -19,11 +22,10 @@ class Policy(PythonModel):
     def load_context(self, context: PythonModelContext) -> None:
         folder = Path(context.artifacts["policy"])
         # Loaded by path, so that models made by different releases can share a process.
-        spec = spec_from_file_location("policyloop_serving", folder / "serving.py")
-        assert spec and spec.loader
-        serving = module_from_spec(spec)
-        spec.loader.exec_module(serving)
-        self.decider = serving.Decider(folder)
+        spec = spec_from_file_location(f"policyloop_{uuid4().hex}", folder / "serving" / "__init__.py")
+        assert spec
+        sys.modules[spec.name] = module_from_spec(spec)
+        self.decider = import_module(f"{spec.name}.decider").Decider(folder)
 
     # Of the annotations that MLflow accepts, this is one that it does not enforce.
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> Any:

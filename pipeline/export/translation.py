@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline.export.serving import number, text
 from pipeline.schema import UNSEEN, Array, Field, Layout
+from pipeline.serving.values import number, text
 
 
 def translate(values: Array, stored: Sequence[Field], wanted: Sequence[Field]) -> Array:

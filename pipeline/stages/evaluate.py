@@ -13,8 +13,8 @@ from pipeline.data.reader import Dataset
 from pipeline.errors import InputError, require, suggestion
 from pipeline.evaluation.sample import Sample, into_windows
 from pipeline.export.model import Model, in_scaled_units
-from pipeline.export.serving import text
 from pipeline.schema import Array, Ending, Layout, Manifest, Rows, policy_column
+from pipeline.serving.values import text
 from pipeline.stages.plan import discounting
 from pipeline.stages.provenance import provenance
 from pipeline.training.pool import bytes_per_row

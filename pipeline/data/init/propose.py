@@ -13,8 +13,8 @@ from pipeline.data.init.draft import Draft
 from pipeline.data.init.leaks import leaks
 from pipeline.data.init.sample import Sample
 from pipeline.errors import InputError
-from pipeline.export.serving import fold
 from pipeline.schema import Array, Field
+from pipeline.serving.values import fold
 
 _TOO_FEW_TO_TRAIN = 25  # Episodes.
 _LEAK_ROWS = 20_000

@@ -11,8 +11,8 @@ from pipeline.data.batches import FILE, partition_values
 from pipeline.data.files import File, log_files
 from pipeline.data.sources import derived, filtered, read_source, style_of
 from pipeline.errors import require
-from pipeline.export.serving import fold
 from pipeline.locations import locate
+from pipeline.serving.values import fold
 from pipeline.text_files import csv_rows, format_of, json_objects, parse_object, reading
 
 _FILES, _ROWS, _VALUES = 40, 100_000, 5_000_000
