@@ -5,7 +5,10 @@ import sys
 
 import torch
 
-PARTS = ["update_rate cpu", "update_rate workers", "data_rate", "nights", "serving", "scale rotating", "scale sizes"]
+from benchmarks.problems import DATA
+
+PARTS = ["update_rate cpu", "update_rate workers", "data_rate", "commands", "serving", "nights", "scale sizes"]
+PARTS += ["verdict", "scale rotating"] * (DATA / "icu_sepsis").exists()
 
 for part in PARTS + ["gpu"] * torch.cuda.is_available():
     print(f"\n# python -m benchmarks.{part}", flush=True)

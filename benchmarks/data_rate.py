@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 import warnings
+from collections import deque
 from pathlib import Path
 
 from benchmarks.machine import CONFIG, policyloop, watched, write_logs
@@ -40,6 +41,7 @@ def compare_preprocessing(folder, rows):
 
 
 def compare_reading(folder):
+    import numpy as np
     import pyarrow as pa
     import pyarrow.parquet as pq
     import torch
@@ -47,34 +49,44 @@ def compare_reading(folder):
     from petastorm.pytorch import BatchedDataLoader
 
     from pipeline.config import load_config
-    from pipeline.core.features import Normalizer
-    from pipeline.core.transitions import Discounting, transitions
+    from pipeline.core.transitions import Discounting
     from pipeline.stages.preprocess import dataset_folder, preprocess, stored_dataset
+    from pipeline.training.pool import Pool, describe
+    from pipeline.training.samplers import TransitionSampler
+    from pipeline.training.shard import Shard
 
     torch.set_num_threads(1)
     pa.set_cpu_count(1)
     config = load_config(folder / "config.yaml")
     dataset = stored_dataset(dataset_folder(config)) or preprocess(config, dataset_folder(config))
     parts, names = dataset.manifest.parts, ["state", "action", "reward", "propensity", "ending"]
-    normalize = Normalizer(dataset.manifest.layout.state_features)
+    layout, discounting = dataset.manifest.layout, Discounting(0.99)
+    problem = describe(layout, dataset.read(parts[0]), discounting)
+
+    # The plain way to give a loader next states is to store them.
+    timeline, both, (mean, std) = folder / "timeline", ("state", "next_state"), torch.ones(2, len(layout.state))
+    timeline.mkdir(exist_ok=True)
+    for part in parts:
+        table = pq.read_table(dataset.folder / part.name, columns=names)
+        following = table["state"].take(np.roll(np.arange(part.rows), -1))
+        pq.write_table(table.append_column("next_state", following), timeline / part.name, use_dictionary=False)
 
     def read():
         for part in parts:
             dataset.read(part)
 
-    def batches(prepare=lambda state: state):
-        for part in parts:
-            rows = dataset.read(part)
-            steps, state = transitions(rows, Discounting(0.99)), prepare(torch.from_numpy(rows.state))
-            now, following = torch.from_numpy(steps.row), torch.from_numpy(steps.next_row)
-            for index in torch.randperm(len(now)).split(BATCH):
-                state.index_select(0, now[index]), state.index_select(0, following[index])
+    def batches():
+        """As a worker makes them: checksummed, normalised, shuffled, and with their next states."""
+        rows, use = Shard(parts, dataset.read, rank=0, workers=1, pool_rows=10**9, seed=0).load(0)
+        sampler = TransitionSampler(Pool(rows, layout, problem, torch.device("cpu"), use), discounting)
+        for index in torch.randint(sampler.size, (-(-sampler.size // BATCH), BATCH)).split(10):
+            deque(sampler.batches(index, torch.empty(*index.shape, 0)), maxlen=0)
 
-    def loader():
-        reader = make_batch_reader(dataset.url, [f"^{name}$" for name in names], workers_count=1)
+    def loader(url, names, prepared):
+        reader = make_batch_reader(url, [f"^{name}$" for name in names], workers_count=1)
         with BatchedDataLoader(reader, batch_size=BATCH, shuffling_queue_capacity=100_000) as batches:
-            for _ in batches:
-                pass
+            for batch in batches:
+                [(batch[name] - mean) / std for name in prepared]
 
     def bare():
         for part in parts:
@@ -84,14 +96,14 @@ def compare_reading(folder):
     contenders = {
         "bare pyarrow, in file order": bare,
         "Dataset.read, in file order": read,
-        "shuffled transitions": batches,
-        "the same, normalised": lambda: batches(normalize),
-        "BatchedDataLoader, shuffled": loader,
+        "training batches": batches,
+        "BatchedDataLoader, the same": lambda: loader(f"file://{timeline}", [*names, "next_state"], both),
+        "  with raw states alone": lambda: loader(dataset.url, names, ()),
     }
     print(f"\n{'':28}{'rows a CPU second':>24}")
     for name, run in contenders.items():
         seconds = []
-        for _ in range(2):
+        for _ in range(3):
             started = time.process_time()
             run()
             seconds.append(time.process_time() - started)

@@ -1,10 +1,11 @@
 """Does each learner learn? By true return, over three seeds.
 
-python -m benchmarks.learners known|transforms|cartpole|pendulum|pixels [FOLDER]
+python -m benchmarks.learners known|precision|transforms|cartpole|pendulum|pixels [FOLDER]
 """
 
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -15,6 +16,7 @@ from benchmarks.training import learned_value, learner_for, true_value
 from pipeline import driver
 from pipeline.algorithms import ALGORITHMS
 from pipeline.config import load_config
+from pipeline.core import linear
 from pipeline.data.spark import spark_session
 from pipeline.rollouts import Rollouts
 from pipeline.stages.simulate import mean_return
@@ -45,6 +47,22 @@ def known(_):
                     "batch_size": 32 if "episodes" in forms[0].batches else 256,
                 }
                 show(f"{kind} {name}", [learned_value(world, 3000, name, seed, **settings) for seed in SEEDS])
+
+
+def precision(_):
+    """The default 256x256 networks, with hidden layers in float32 and in bfloat16."""
+    on_a_plateau = replace(problems.cut_off(), reward=problems.cut_off().reward + 100)
+    cases = {
+        "sepsis, cql": (problems.sepsis(), 40_000, "cql", {"alpha": 0.2, "steps": 2000, "batch_size": 512}),
+        "100 added to each reward, dqn": (on_a_plateau, 3000, "dqn", {}),
+        "inventory, iql": (problems.inventory(), 500, "iql", {}),
+        "continuous, sac": (problems.Steering(), 3000, "sac", {}),
+    }
+    for name, (world, episodes, algorithm, more) in cases.items():
+        settings, logged = {"steps": 1000, "batch_size": 256} | more, world.value(world.logging)
+        for linear.HAS_BFLOAT16 in (False, True):
+            gains = [learned_value(world, episodes, algorithm, seed, **settings) - logged for seed in SEEDS]
+            show(f"{name}: gain in {'bfloat16' if linear.HAS_BFLOAT16 else 'float32'}", gains)
 
 
 def transforms(_):
@@ -153,5 +171,5 @@ def pixels(folder):
 if __name__ == "__main__":
     task = globals()[sys.argv[1]]
     place = Path(sys.argv[2] if sys.argv[2:] else ROOT / "runs" / sys.argv[1]).absolute()
-    with nullcontext() if task in (known, transforms) else spark_session(place / "spark.log"):
+    with nullcontext() if task in (known, precision, transforms) else spark_session(place / "spark.log"):
         task(place)

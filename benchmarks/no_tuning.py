@@ -20,7 +20,7 @@ from pipeline.data.spark import spark_session
 from pipeline.schema import Ending
 
 SEEDS = (0, 1, 2)
-# A problem, and how many episodes are logged. The last two were written after the defaults were fixed.
+# A problem, and how many episodes are logged. The last three were written after the defaults were fixed.
 PROBLEMS = {
     "sepsis": (problems.sepsis, 50_000),
     "rare_clicks": (lambda: problems.bandit(rarity=5.5), 40_000),
@@ -29,6 +29,7 @@ PROBLEMS = {
     "dosing": (simulated.Dosing, 4000),
     "inventory": (problems.inventory, 500),
     "reservoir": (simulated.Reservoir, 250),
+    "upkeep": (problems.upkeep, 200),
 }
 
 

@@ -318,6 +318,26 @@ def inventory(room=16, orders=8):
     )
 
 
+def upkeep(levels=25):
+    """A long horizon: a machine earns less as it wears, which takes tens of steps. The logs push it until it is spent."""
+    wear, random = np.arange(levels), np.random.default_rng(5)
+    moves = np.zeros((levels, 3, levels))
+    for action, chance in enumerate((0.1, 0.6)):  # Run gently, or hard. The third action is to repair.
+        np.add.at(moves, (wear, action, np.minimum(wear + 1, levels - 1)), chance)
+        np.add.at(moves, (wear, action, wear), 1 - chance)
+    moves[:, 2, 0], output = 1, 1 - (wear / levels) ** 2
+    return Tabular(
+        features=np.column_stack([np.log1p(wear), random.normal(size=levels)]),
+        start=np.full(levels, 1 / levels),
+        logging=np.where(wear[:, None] < 22, [0.2, 0.78, 0.02], [0.2, 0.5, 0.3]),
+        reward=np.column_stack([output, 1.2 * output, np.full(levels, -12.0)]),
+        moves=moves,
+        noise=0.5,
+        gamma=0.99,
+        cut=(100, 200),
+    )
+
+
 def sepsis():
     """ICU-Sepsis (arXiv:2406.05646), logged by its clinicians with 10% exploration."""
     with np.load(DATA / "icu_sepsis" / "dynamics.npz") as tables:

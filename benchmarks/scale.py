@@ -4,72 +4,34 @@ python -m benchmarks.scale sizes [MILLIONS ...]
 python -m benchmarks.scale rotating
 """
 
-import json
 import shutil
-import subprocess
 import sys
 import tempfile
-import time
-from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
-import psutil
-import yaml
 
-from benchmarks import problems
+from benchmarks import machine, problems
 from benchmarks.as_logs import gap_closed, served, write_logs
 from pipeline import driver
 from pipeline.config import load_config
 from pipeline.data.spark import spark_session
 
-FEATURES, LENGTH, FILE_ROWS = 8, 10, 1_000_000
-
-
-def write_million(path, number):
-    random, row = np.random.default_rng(number), number * FILE_ROWS + np.arange(FILE_ROWS)
-    frame = pd.DataFrame(random.standard_normal((FILE_ROWS, FEATURES), np.float32)).add_prefix("x")
-    action = random.integers(4, size=FILE_ROWS)
-    reward = (action - 1.5) * frame.x0 + random.normal(size=FILE_ROWS)
-    frame.assign(episode=row // LENGTH, step=row % LENGTH, action=action, p=0.25, reward=reward).to_parquet(path)
-
-
-def role(process, main):
-    title = " ".join(process.cmdline())
-    roles = {"driver": process == main, "Spark": "java" in process.name(), "worker": title.startswith("ray::")}
-    return next((name for name, holds in roles.items() if holds), "other")
-
-
-def watched(config):
-    """The result of the command, and the peak resident megabytes of the largest process in each role."""
-    command, peaks = [Path(sys.executable).with_name("policyloop"), "run", config, "--json"], Counter()
-    with tempfile.TemporaryFile() as output:
-        main = psutil.Popen(command, stdout=output, stderr=subprocess.DEVNULL)
-        while main.poll() is None:
-            with suppress(psutil.Error):
-                for process in (main, *main.children(recursive=True)):
-                    peaks |= {role(process, main): process.memory_info().rss >> 20}
-            time.sleep(0.2)
-        output.seek(0)
-        return json.load(output), dict(peaks)
+MILLION = 1_000_000
 
 
 def sizes(*millions):
-    """The pool and the evaluation sample are small enough for the least of these to fill them."""
-    logs = {"path": "logs", "episode": "episode", "order": "step", "state": "x*", "action": "action"}
-    logs |= {"reward": "reward", "propensity": "p", "last_row": "terminal"}
-    config = {"name": "scale", "logs": logs, "train": {"pool_mb": 64}, "evaluate": {"max_rows": 150_000}}
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "logs").mkdir()
-        Path(folder, "config.yaml").write_text(yaml.safe_dump(config))
+    """The default candidates, on 16 features. The least of these sizes fills the pool and the evaluation sample."""
+    with tempfile.TemporaryDirectory() as scratch:
+        config, logs = Path(scratch, "config.yaml"), Path(scratch, "logs")
+        config.write_text(machine.CONFIG)
         for count in map(int, millions or (1, 10, 30)):
-            for number in range(len(list(Path(folder, "logs").iterdir())), count):
-                write_million(Path(folder, "logs", f"{number}.parquet"), number)
-            result, peaks = watched(Path(folder, "config.yaml"))
-            print(f"{count}M rows: seconds {result['seconds']}, megabytes {peaks}", flush=True)
-            shutil.rmtree(Path(folder, "runs"))
+            for number in range(len([*logs.glob("*")]), count):
+                machine.write_logs(logs / f"{number}.parquet", MILLION, number * MILLION, features=16)
+            run = machine.policyloop("run", config, "train.pool_mb=64", "evaluate.max_rows=150000", "--json")
+            spent = f"{run.result['seconds']} seconds, of which {run.cpu['driver']:.0f} on a CPU in the driver"
+            print(f"{count}M rows: {spent}; peak megabytes {dict(run.megabytes)}", flush=True)
+            shutil.rmtree(Path(scratch, "runs"))
 
 
 def rotating():

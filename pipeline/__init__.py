@@ -10,6 +10,8 @@ __version__ = "0.1.0"
 # MLflow and ONNX Runtime read these as they are imported, and otherwise report usage to their makers.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+# Torch then asks Linux for huge pages, without which filling a pool is mostly page faults.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def run(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> dict[str, Any]:

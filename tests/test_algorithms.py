@@ -37,11 +37,14 @@ def share_of_room(kind, algorithm, **settings):
     return (value - room(kind)[0]) / room(kind)[1]
 
 
-def make(algorithm, kind, episodes=40, **settings):
+def logs_for(algorithm, kind, episodes=40):
     rows = WORLDS[kind].draw(episodes, 0)
-    rows, layout = (
-        with_pictures(rows, WORLDS[kind].layout(rows)) if algorithm == "pisac" else (rows, WORLDS[kind].layout(rows))
-    )
+    layout = WORLDS[kind].layout(rows)
+    return with_pictures(rows, layout) if algorithm == "pisac" else (rows, layout)
+
+
+def make(algorithm, kind, episodes=40, **settings):
+    rows, layout = logs_for(algorithm, kind, episodes)
     return learner_for(algorithm, rows, layout, 0.9, **{"steps": 20, "batch_size": 8, "hidden": [8]} | settings)
 
 
@@ -184,7 +187,7 @@ def test_a_step_never_reads_a_value_so_it_can_be_captured(algorithm, kind):
     """Tensors on the meta device have shapes but no values: `.item()`, or indexing by a mask, would raise."""
     learner, pool = make(algorithm, kind)
     learner.algorithm.to("meta")
-    pool = type(pool)(pool.rows, pool.layout, pool.problem, torch.device("meta"))
+    pool = type(pool)(logs_for(algorithm, kind)[0], pool.layout, pool.problem, torch.device("meta"))
     batch = first_batch(learner, pool, [0, 1, 2])
     for phase in learner.algorithm.phases:
         for piece in phase.split(batch) if phase.split else [batch]:

@@ -184,7 +184,8 @@ def test_shards_cover_every_transition_equally_whatever_the_files(files, workers
     for rank in range(workers):
         shard = Shard(parts, lambda part: stored[part.name], rank=rank, workers=workers, pool_rows=pool_rows, seed=0)
         rotations.add(shard.rotations(10, 1))
-        for rows, use in shard.stream(range(shard.rotations(10, 1))):
+        for pieces, use in shard.stream(range(shard.rotations(10, 1))):
+            rows = Rows.join(pieces)
             assert 0 < len(use) <= pool_rows
             starts = np.flatnonzero(rows.starts_transition)[use]
             assert (rows.state[starts + 1] == rows.state[starts] + 1).all()

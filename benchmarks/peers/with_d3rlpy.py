@@ -2,6 +2,7 @@ import json
 import logging
 import sys
 import time
+from pathlib import Path
 
 import d3rlpy
 import numpy as np
@@ -34,21 +35,40 @@ def rate(config, batch_size, device, compiled, seconds):
     return float(np.median(rates[1:]))
 
 
-def learn(config, settings, steps, seed, choices, keep):
-    """Its values [n, A] at the `query` states; or, for continuous actions, its policy saved at `keep`."""
-    torch.set_num_threads(1)
+def create(config, settings, seed):
     d3rlpy.seed(seed)
     scalers = {"observation_scaler": d3rlpy.preprocessing.StandardObservationScaler()}
     if settings:  # The grid also gets rewards in sensible units.
         scalers["reward_scaler"] = d3rlpy.preprocessing.MultiplyRewardScaler(1 / max(1, ARRAYS["reward"].std()))
-    model = getattr(d3rlpy.algos, config)(**scalers, **settings).create()
+    return getattr(d3rlpy.algos, config)(**scalers, **settings).create()
+
+
+def learn(config, settings, steps, seed, choices, keep):
+    """Its values [n, A] at the `query` states; or, for continuous actions, its policy saved at `keep`."""
+    torch.set_num_threads(1)
+    model = create(config, settings, seed)
     fit(model, dataset(choices or None), steps)
     return values(model, choices) if choices else model.save_policy(keep)
 
 
-def fit(model, data, steps):
+def race(config, settings, steps, every, seed, choices, fqe_steps):
+    """Seconds since this process began, and its values, every so many steps; and the seconds that FQE then takes."""
+    model, data, points = create(config, settings, seed), dataset(choices), []
+    fit(model, data, steps, callback=lambda _, __, step: step % every or points.append((age(), values(model, choices))))
+    same = {name: settings[name] for name in ("gamma", "learning_rate", "target_update_interval")}
+    config = d3rlpy.ope.FQEConfig(batch_size=256, observation_scaler=model.observation_scaler, **same)
+    fqe, before = d3rlpy.ope.DiscreteFQE(model, config), age()
+    fit(fqe, data, fqe_steps)
+    return {"points": points, "fqe_seconds": age() - before, "fqe": values(fqe, choices)}
+
+
+def age():
+    return time.time() - Path("arrays.npz").stat().st_mtime
+
+
+def fit(model, data, steps, **options):
     quiet = {"logger_adapter": d3rlpy.logging.NoopAdapterFactory(), "show_progress": False}
-    model.fit(data, n_steps=steps, n_steps_per_epoch=steps, save_interval=2, **quiet)
+    model.fit(data, n_steps=steps, n_steps_per_epoch=steps, save_interval=2, **quiet, **options)
 
 
 def values(model, choices):

@@ -28,6 +28,7 @@ class _Columns(nn.Module):
     def __init__(self, kind: str, features: Sequence[Feature]) -> None:
         super().__init__()
         self.kind = kind
+        self.leading = len(features) if all(f.source == i for i, f in enumerate(features)) else None
         for name in ("source", "mean", "std", "shift", "power"):
             self.register_buffer(name, torch.tensor([getattr(feature, name) for feature in features]))
         self.mean, self.std, self.shift = self.mean.float(), self.std.float(), self.shift.float()
@@ -38,8 +39,10 @@ class _Columns(nn.Module):
         self.register_buffer("bins", self.widths.isfinite().sum(1).clamp(min=1).float())
 
     def forward(self, raw: Tensor) -> Tensor:
-        x = raw.index_select(-1, self.source)
+        x = raw if self.leading == raw.shape[-1] else raw.index_select(-1, self.source)
         y = self._transform(x)
+        if self.kind == "continuous":  # The commonest, and this is several times faster than `where`.
+            return y.nan_to_num_(0.0).clamp_(-LIMIT, LIMIT)
         return torch.where(x.isnan(), 0.0, y if self.kind == "passthrough" else y.clamp(-LIMIT, LIMIT))
 
     def _transform(self, x: Tensor) -> Tensor:
@@ -88,7 +91,8 @@ class Normalizer(nn.Module):
     def forward(self, raw: Tensor) -> Tensor:
         if not self.groups:  # A network needs an input even when there is no feature.
             return raw.new_zeros(*raw.shape[:-1], 1)
-        return torch.cat([group(raw) for group in self.groups], -1).index_select(-1, self.order)
+        columns = [group.forward(raw) for group in self.groups]
+        return columns[0] if len(columns) == 1 else torch.cat(columns, -1).index_select(-1, self.order)
 
 
 class ActionScaler(nn.Module):

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.errors import require
-from pipeline.schema import Array, Rows
+from pipeline.schema import Array, Ending, Rows
 
 ENCODING = 50
 _CHANNELS = 32
@@ -16,9 +16,9 @@ def frame_stacks(rows: Rows, frames: int) -> Array:
 
     An episode's first picture stands in for those before it.
     """
-    episode = rows.episode
-    first = np.searchsorted(episode, episode)
-    return np.maximum(np.arange(len(rows))[:, None] + np.arange(1 - frames, 1), first[:, None])
+    row = np.arange(len(rows))
+    first = np.maximum.accumulate(row * (np.roll(rows.ending, 1) != Ending.NONE))
+    return np.maximum(row[:, None] + np.arange(1 - frames, 1), first[:, None])
 
 
 def shifted(images: Tensor, offsets: Tensor, pad: int) -> Tensor:

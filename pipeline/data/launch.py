@@ -23,6 +23,22 @@ from pipeline.errors import InputError, PipelineError, require
 from pipeline.processes import environment, no_survivors, own_signals
 from pipeline.storage import Location
 
+_JAVA = "-XX:+IgnoreUnrecognizedVMOptions -XX:+UseParallelGC -XX:-UsePerfData -XX:+UseTransparentHugePages"
+# Java's optimising compiler costs more than it saves, except on the loops over many rows.
+_QUICK_COMPILER = "-XX:TieredStopAtLevel=1"
+_PATIENT_COMPILER = (
+    "-XX:Tier4InvocationThreshold=100000 -XX:Tier4MinInvocationThreshold=12000 "
+    "-XX:Tier4CompileThreshold=300000 -XX:Tier4BackEdgeThreshold=800000"
+)
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+def _heap_megabytes() -> int:
+    """Java fills whatever it is given, and Spark spills to disk, so more than this only starves the rest."""
+    limits = [file.read_text().strip() for file in _CONTAINER_LIMITS if file.exists()]
+    room = min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit != "max")])
+    return max(1024, min(room // 3 >> 20, 1024 * max(2, os.cpu_count() or 1)))
+
 
 @contextmanager
 def _log_file(log: Location, scratch: str) -> Iterator[IO[bytes]]:
@@ -49,10 +65,7 @@ def started(log: Location, master: str | None, settings: Mapping[str, str], smal
     with ExitStack() as stack:
         scratch, mark = stack.enter_context(tempfile.TemporaryDirectory()), stack.enter_context(no_survivors())
         output = stack.enter_context(_log_file(log, scratch))
-        options = f"-XX:+UseParallelGC -XX:-UsePerfData -Djava.io.tmpdir={scratch}"
-        options += (
-            " -XX:TieredStopAtLevel=1" * small
-        )  # On little data, the optimising compiler costs more than it saves.
+        options = f"{_JAVA} {_QUICK_COMPILER if small else _PATIENT_COMPILER} -Djava.io.tmpdir={scratch}"
         python = sys.executable if embedded else os.environ.get("PYSPARK_PYTHON", sys.executable)
         variables = {"PYSPARK_PYTHON": settings.get("spark.pyspark.python", python)}
         conf = SparkConf(loadDefaults=False).setMaster(master or "local[*]").setAppName("policyloop")
@@ -68,7 +81,7 @@ def started(log: Location, master: str | None, settings: Mapping[str, str], smal
                 variables["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), scratch]))
                 conf.set("spark.python.daemon.module", "policyloop_daemon")
             conf.set("spark.sql.shuffle.partitions", str(2 * (os.cpu_count() or 1)))
-        conf.set("spark.driver.memory", f"{max(1024, psutil.virtual_memory().available // 3 >> 20)}m")
+        conf.set("spark.driver.memory", f"{_heap_megabytes()}m")
         conf.set("spark.driver.extraJavaOptions", options)
         conf.set("spark.sql.warehouse.dir", scratch)
         for feature in ("ui.enabled", "ui.showConsoleProgress", "python.sql.dataFrameDebugging.enabled"):

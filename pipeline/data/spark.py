@@ -33,7 +33,7 @@ _SQL_SETTINGS = {
     "spark.sql.codegen.hugeMethodLimit": "8000",  # The JVM does not compile longer methods.
     "spark.sql.constraintPropagation.enabled": "false",  # Slow to plan with many features.
 }
-_SMALL_LOGS = 8 << 20
+_SMALL_LOGS = 64 << 20
 _ABOUT_INPUT = r"MALFORMED_RECORD|_READ_FILE|CANNOT_MERGE|CAST_|DIVIDE_BY|_OVERFLOW|COLUMN_|AMBIGUOUS_REFERENCE"
 
 

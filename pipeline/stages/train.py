@@ -53,14 +53,15 @@ def learn(config: Config, dataset: Dataset, jobs: list[Job], device: torch.devic
         group = [each for each in trainees if rotations(each.job) == count]
         pending = [r for r in range(count) if any(each.unfinished(r, count) for each in group)]
         since = time.monotonic()
-        for rotation, (rows, use) in zip(pending, shard.stream(pending), strict=True):
-            pool = Pool(rows, layout, jobs[0].problem, device, use)
+        for rotation, (pieces, use) in zip(pending, shard.stream(pending), strict=True):
+            pool = Pool(pieces, layout, jobs[0].problem, device, use)
+            pieces.clear()  # The generator holds the list too.
             loading = (time.monotonic() - since) / len(group)
             turns = [each.train(pool.view(problem=each.job.problem), rotation, count, loading) for each in group]
             if device.type == "cuda" and not config.train.budget_minutes:
                 side_by_side(turns)
             else:
                 deque(chain(*turns), maxlen=0)
-            del pool
+            del pool, turns
             since = time.monotonic()
     return trainees

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from copy import copy
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -54,25 +55,35 @@ def rows_at_once(layout: Layout) -> int:
     return max(1, 65_536 // max(16, layout.choices, int(np.prod(layout.pixels)) // 64))
 
 
+def _without_features(rows: Rows) -> Rows:
+    nothing = np.empty((len(rows), 0), np.float32)
+    return replace(rows, state=nothing, allowed=nothing, candidates=nothing)
+
+
 class Pool:
-    """Whole episodes, and which of their transitions may be sampled (all, unless `use` picks some)."""
+    """Whole episodes, and which of their transitions may be sampled (all, unless `use` picks some).
+
+    The rows may come in pieces. Their raw features are never joined, and `rows` keeps none.
+    """
 
     def __init__(
-        self, rows: Rows, layout: Layout, problem: Problem, device: torch.device, use: Array | None = None
+        self, given: Rows | list[Rows], layout: Layout, problem: Problem, device: torch.device, use: Array | None = None
     ) -> None:
+        pieces = [given] if isinstance(given, Rows) else given
+        rows = Rows.join([_without_features(piece) for piece in pieces])
         self.rows, self.layout, self.problem, self.device = rows, layout, problem, device
         self.use = np.arange(rows.starts_transition.sum()) if use is None else use
         # Each picture is held once, and stacked when it is gathered.
         self._pictures, self._stacks = self.put(rows.picture), self.put(frame_stacks(rows, layout.frames))
         encoder, size = Encoder(layout).to(device), max(1, _BYTES_AT_ONCE // bytes_per_row(layout))
-
-        def encode(span: slice) -> tuple[Tensor, ...]:
-            raw = (self.put(column[span]) for column in (rows.state, rows.allowed, rows.candidates))
-            return tuple(encoder(*raw, self._pictures[self._stacks[span]].flatten(1, 2))[:3])
-
-        self._columns = [column.new_empty(len(rows), *column.shape[1:]) for column in encode(slice(1))]
-        for span in (slice(at, at + size) for at in range(0, len(rows), size)):
-            for column, values in zip(self._columns, encode(span), strict=True):
+        self._columns: list[Tensor] = []
+        span = slice(0, 0)
+        for block in (piece[at : at + size] for piece in pieces for at in range(0, len(piece), size)):
+            raw = map(self.put, (block.state, block.allowed, block.candidates))
+            span = slice(span.stop, span.stop + len(block))
+            encoded = encoder(*raw, self._pictures[self._stacks[span]].flatten(1, 2))[:3]
+            self._columns = self._columns or [values.new_empty(len(rows), *values.shape[1:]) for values in encoded]
+            for column, values in zip(self._columns, encoded, strict=True):
                 column[span] = values
         action = self.put(rows.action)
         self.action = encoder.action(action) if layout.kind == "continuous" else action.long()

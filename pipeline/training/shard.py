@@ -36,24 +36,25 @@ class Shard:
         passes = min(round(steps * batch_size / self.rows), steps // (_LEAST_STEPS * self.windows), _MOST_PASSES)
         return 1 if self.windows == 1 else self.windows * max(1, passes)
 
-    def load(self, rotation: int) -> tuple[Rows, Array]:
-        """Whole episodes, and the positions among their transitions of those in this window."""
+    def load(self, rotation: int) -> tuple[list[Rows], Array]:
+        """Whole episodes from each part, and the positions among their transitions of those in this window."""
         window = rotation % self.windows
         first, end = (self.size * k // self.windows for k in (window, window + 1))
         wanted = self.start + (self.offset + np.arange(first, max(end, first + 1))) % self.size
-        owner = np.searchsorted(self.edges, wanted, side="right") - 1
+        wanted.sort(kind="stable")
+        cuts = np.searchsorted(wanted, self.edges)
         kept, use = [], []
-        for index in np.unique(owner):
+        for index in np.flatnonzero(np.diff(cuts)):
             rows = self.read(self.parts[index])
             starts, episode = rows.starts_transition, rows.episode
             chosen = np.zeros(len(rows), bool)
-            chosen[np.flatnonzero(starts)[wanted[owner == index] - self.edges[index]]] = True
+            chosen[np.flatnonzero(starts)[wanted[cuts[index] : cuts[index + 1]] - self.edges[index]]] = True
             needed = np.isin(episode, episode[chosen], kind="table")
             kept.append(rows if needed.all() else rows[needed])
             use.append(chosen[needed & starts])
-        return Rows.join(kept), np.flatnonzero(np.concatenate(use))
+        return kept, np.flatnonzero(np.concatenate(use))
 
-    def stream(self, rotations: Sequence[int]) -> Iterator[tuple[Rows, Array]]:
+    def stream(self, rotations: Sequence[int]) -> Iterator[tuple[list[Rows], Array]]:
         """Load each rotation in a background thread while the one before it is in use."""
         with ThreadPoolExecutor(1) as thread:
             pending = [thread.submit(self.load, rotation) for rotation in rotations[:1]]
