@@ -319,7 +319,7 @@ def inventory(room=16, orders=8):
 
 
 def upkeep(levels=25):
-    """A long horizon: a machine earns less as it wears, which takes tens of steps. The logs push it until it is spent."""
+    """A long horizon: a machine earns less as it wears, over tens of steps. The logs push it until it is spent."""
     wear, random = np.arange(levels), np.random.default_rng(5)
     moves = np.zeros((levels, 3, levels))
     for action, chance in enumerate((0.1, 0.6)):  # Run gently, or hard. The third action is to repair.

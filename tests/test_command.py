@@ -19,7 +19,7 @@ import pytest
 import requests
 
 from pipeline.demo import simulator
-from tests.servers import free_port, in_chromium, listening, running
+from tests.servers import free_port, in_chromium, listening, running, until
 from tests.support import POLICYLOOP, close, marked, policyloop
 
 ISOLATED = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
@@ -266,10 +266,10 @@ def test_a_bad_config_fails_before_anything_starts(config):
     assert not (config.parent / "mlflow.db").exists()
 
 
-@pytest.mark.parametrize("sign", ["datasets/*", "candidates/*/progress.json"], ids=["in Spark", "in Ray"])
+@pytest.mark.parametrize("sign", ["datasets/*", "candidates/*/checkpoint.npz"], ids=["in Spark", "in Ray"])
 def test_ctrl_c_leaves_nothing_behind(config, sign):
     env, survivors = marked()
-    command = [POLICYLOOP, "run", config, "train.steps=10000000"]
+    command = [POLICYLOOP, "run", config, "train.steps=10000000", "train.checkpoint_seconds=0"]
     with subprocess.Popen(
         command,
         env=env,
@@ -280,9 +280,14 @@ def test_ctrl_c_leaves_nothing_behind(config, sign):
     ) as process:
         while process.poll() is None and not list(config.parent.glob(sign)):
             time.sleep(0.02)
+        if "checkpoint" in sign:  # First its worker is lost, which it gets over.
+            next(each for each in survivors() if each.cmdline()[:1] == ["ray::train"]).kill()
+            progress = next(config.parent.glob("candidates/*/progress.json"))
+            until(lambda: json.loads(progress.read_text())["resumed_from_step"], process)
         assert len(survivors()) > 1
         os.killpg(process.pid, signal.SIGINT)
         said = process.communicate(timeout=120)[1]
     assert (process.returncode, said.splitlines()[-1]) == (130, "interrupted: the same command resumes from here")
     assert "Traceback" not in said
+    assert said.count("A worker failed") == ("checkpoint" in sign)
     assert_failed_cleanly(config.parent, survivors)

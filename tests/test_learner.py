@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from benchmarks import problems
 from benchmarks.training import learner_for
+from pipeline.core.networks import mlp
 from pipeline.errors import PipelineError
 from pipeline.schema import Part, Rows
 from pipeline.training import checkpoint
@@ -128,6 +129,14 @@ def test_the_optimiser_steps_as_torchs_own_does():
         reference.step()
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(adam.state(), {f"0/{name}": value for name, value in reference.state[theirs].items()})
+
+
+def test_a_wide_network_keeps_a_small_advantage_on_top_of_a_large_value():
+    network, state = mlp(3, (256, 256), 256), torch.randn(8, 3)
+    network[-1].bias.data = 1000 + torch.arange(256) / 100
+    assert (network(state).diff() > 0).all()
+    torch.nn.init.normal_(network[-1].weight, std=0.01)
+    torch.testing.assert_close(network.train()(state), network.eval()(state), rtol=0, atol=0.01)
 
 
 def test_targets_start_as_copies_and_close_a_share_of_the_gap():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks import calibration, gate, problems
-from pipeline.evaluation import fitted_q
+from pipeline.evaluation import fitted_q, propensities
 from pipeline.evaluation.assess import assess
 from pipeline.evaluation.judge import judge
 from pipeline.evaluation.propensities import choose_propensities, fit_logging_policy
@@ -167,6 +167,15 @@ def test_propensities_that_cannot_be_right_are_replaced(spoil, note):
     assert chosen.source == ("fitted" if note else "logged")
     assert note is None or note in chosen.note
     assert np.corrcoef(chosen.values, sample.rows.propensity)[0, 1] > 0.85
+
+
+def test_a_logging_policy_that_must_stand_in_is_fitted_in_full(monkeypatch):
+    """So false propensities give the estimates that none do."""
+    monkeypatch.setattr(propensities, "_ROUGH_STEPS", 50)
+    sample = problems.sample_of(problems.bandit(), 2000, 0, {"uniform": problems.bandit().policies()["uniform"]})
+    false, absent = (judged(with_propensity(sample, value)) for value in (0.9, np.nan))
+    assert "contradict" in false["heldout"]["propensity_note"]
+    assert false["policies"]["uniform"]["estimates"] == absent["policies"]["uniform"]["estimates"]
 
 
 def test_actions_beyond_clipped_bounds_do_not_discredit_true_densities():

@@ -117,7 +117,7 @@ class Cluster(ExitStack):
 
     def _train_alone(self, work: Callable[[], None], gpu: bool) -> None:
         """One worker needs no group, so it is spared the ten seconds that Ray Train takes to start one."""
-        task = _task.options(num_gpus=int(gpu), max_retries=0)
+        task = _task.options(name="train", num_gpus=int(gpu), max_retries=0)
         for restarts in range(self.settings.restarts + 1):
             try:
                 _results([task.remote(self._packed(partial(_with_threads, capacity("CPU"), work)))])

@@ -37,21 +37,27 @@ _DEFAULTS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class _Resolved:
+    """A candidate, with nothing left to `auto`."""
+
     name: str
     algorithm: str
     implementation: type[Algorithm]
     settings: Settings
     schedule: Schedule
     problem: Problem
+    description: dict[str, Any]  # Stored with the export.
+    seconds: float | None = None  # Its learner's share of the budget.
+    heritage: Heritage | None = None  # What it starts from.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(_Resolved):
     folder: Location  # Of its learner, which candidates that differ only in how they are served share.
     policy: Location  # Where the export goes.
     model: Location  # The same, for MLflow.
-    description: dict[str, Any]  # Stored with the export.
     stop: int  # The steps to take on this dataset. Online, they are a part of the schedule.
     start: int = 0
-    seconds: float | None = None  # Its learner's share of the budget.
-    heritage: Heritage | None = None  # What it starts from.
 
     @property
     def progress(self) -> Location:
@@ -101,7 +107,7 @@ def plan(config: Config, dataset: Dataset, champion: Model | None = None) -> lis
         judged = replace(judged, gamma=max(0.0, 1 - gap / span) ** ((judged.time_unit or gap) / gap))
 
     origin = provenance(config)
-    jobs = [_job(config, dataset, candidate, sample, judged, origin) for candidate in candidates]
+    jobs = [_resolved(config, dataset, candidate, sample, judged, origin) for candidate in candidates]
     if train.start_from == "champion" and champion:
         jobs = _from_the_champion(jobs, champion, dataset.manifest.layout, sample, origin)
     if train.budget_minutes:
@@ -110,10 +116,9 @@ def plan(config: Config, dataset: Dataset, champion: Model | None = None) -> lis
     return [_placed(config, dataset, job) for job in jobs]
 
 
-def _job(
+def _resolved(
     config: Config, dataset: Dataset, candidate: Candidate, sample: Rows, usual: Discounting, origin: dict[str, Any]
-) -> Job:
-    """Not yet given its place."""
+) -> _Resolved:
     manifest, train, settings = dataset.manifest, config.train, candidate.settings
     implementation = candidate.implementation([manifest.layout.kind])
     require(
@@ -131,24 +136,20 @@ def _job(
         batch_size = int(np.clip(batch_size / problem.episode_length, 8, 256))
         batch_size = max(1, min(batch_size, _MOST_FRAMES // manifest.counts["longest_episode"]))
     per_worker = math.ceil(batch_size / max(1, train.workers))
-    return Job(
+    return _Resolved(
         name=candidate.name,
         algorithm=candidate.algorithm,
         implementation=implementation,
         settings=settings,
         schedule=Schedule(steps=steps, batch_size=per_worker, discounting=own, seed=config.seed),
         problem=problem,
-        folder=config.output,
-        policy=config.output,
-        model=config.output,
         description={"algorithm": candidate.algorithm, "hidden": list(settings.hidden), **origin},
-        stop=steps,
     )
 
 
 def _from_the_champion(
-    jobs: list[Job], champion: Model, layout: Layout, sample: Rows, origin: dict[str, Any]
-) -> list[Job]:
+    jobs: list[_Resolved], champion: Model, layout: Layout, sample: Rows, origin: dict[str, Any]
+) -> list[_Resolved]:
     then = champion.description
     alike = [all(job.description[key] == then.get(key) for key in ("algorithm", "hidden")) for job in jobs]
     unlike = None if any(alike) else "no candidate has its algorithm and layer widths"
@@ -162,7 +163,7 @@ def _from_the_champion(
     ]
 
 
-def _learner_key(config: Config, dataset: Dataset, job: Job) -> str:
+def _learner_key(config: Config, dataset: Dataset, job: _Resolved) -> str:
     train = config.train
     settings = {key: value for key, value in asdict(job.settings).items() if key not in job.settings.serving_only}
     return key_of(
@@ -179,15 +180,15 @@ def _learner_key(config: Config, dataset: Dataset, job: Job) -> str:
     )
 
 
-def _placed(config: Config, dataset: Dataset, job: Job) -> Job:
+def _placed(config: Config, dataset: Dataset, job: _Resolved) -> Job:
     folder = config.output / "candidates" / _learner_key(config, dataset, job)
     key = key_of(folder.name, job.name, asdict(job.settings))[:8]
-    return replace(
-        job,
+    return Job(
+        **vars(replace(job, description={"version": f"{job.name}-{key}", **job.description})),
         folder=folder,
         policy=folder / f"export-{key}" / "policy",
         model=folder / f"model-{key}",
-        description={"version": f"{job.name}-{key}", **job.description},
+        stop=job.schedule.steps,
     )
 
 

@@ -1,4 +1,4 @@
-"""The result that `run --json` prints. docs/results.md explains each key."""
+"""The result that `run --json` prints. docs/commands.md explains each key."""
 
 import json
 from collections.abc import Mapping
