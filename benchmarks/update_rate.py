@@ -75,18 +75,19 @@ def learner_on(name, rows, layout, batch_size, device, **options):
     return learner
 
 
-def rate_of(learner, seconds=3):
+def rate_of(learner):
     rates = []
     for _ in range(4):  # The first warms up, and captures the graph.
         first, start = learner.step, time.perf_counter()
-        while time.perf_counter() - start < seconds / 3:
+        while time.perf_counter() - start < 1:
             learner.advance(learner.step + CHUNK * (10 if learner.capture else 1))
             learner.take_losses()
         rates.append((learner.step - first) / (time.perf_counter() - start))
     return float(np.median(rates[1:]))
 
 
-def beside_the_peers(device, *names, seconds=3):
+def beside_the_peers(device, *names, rounds=3):
+    """We and d3rlpy take turns, since a machine's speed drifts."""
     torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
     for name in names or WITH_RLLIB:
         config, continuous = PEERS[name]
@@ -94,14 +95,16 @@ def beside_the_peers(device, *names, seconds=3):
         arrays = {"state": rows.state, "action": rows.action, "reward": rows.outcome[:, 0]}
         arrays |= {"terminal": rows.ending, "timeout": 0 * rows.ending}
         for batch_size in (256, 4096):
-            ours = rate_of(learner_on(name, rows, layout, batch_size, device), seconds)
-            options = {"batch_size": batch_size, "seconds": seconds}
+            learner, options = learner_on(name, rows, layout, batch_size, device), {"batch_size": batch_size}
             d3rlpy = partial(run_peer, "d3rlpy", "rate", arrays, config=config, device=device, **options)
-            theirs = {"d3rlpy": max(d3rlpy(compiled=mode) for mode in {False, device == "cuda"})}
+            modes = {False, device == "cuda"}
+            rates = np.array([(rate_of(learner), max(d3rlpy(compiled=mode) for mode in modes)) for _ in range(rounds)])
+            (ours, theirs), ratios = np.median(rates, 0), np.sort(np.divide(*rates.T)).round(2)
+            line = f"{name}, batch {batch_size}: {ours:,.1f} here; {theirs:,.1f} in d3rlpy, {ratios}x"
             if device == "cpu" and name in WITH_RLLIB:
-                theirs["RLlib"] = run_peer("rllib", "rate", arrays, algorithm=name, **options)
-            beside = "; ".join(f"{rate:,.1f} in {peer}, {ours / rate:.1f}x" for peer, rate in theirs.items())
-            print(f"{name}, batch {batch_size}: {ours:,.1f} here; {beside}", flush=True)
+                theirs = run_peer("rllib", "rate", arrays, algorithm=name, **options)
+                line += f"; {theirs:,.1f} in RLlib, {ours / theirs:.1f}x"
+            print(line, flush=True)
 
 
 def _as_worker(rank, size, store, rates):

@@ -148,7 +148,7 @@ class _Command:
     def _dataset(self, folder: Location, retention: Retention) -> Dataset:
         retention.note([folder])
         if not (dataset := stored_dataset(folder)):
-            with stage("preprocess", self.seconds):
+            with stage("preprocess", self.seconds), retention.noting_leftovers(folder.parent):
                 dataset = preprocess(self.config, folder)
         retention.note(dataset.folders)
         return dataset

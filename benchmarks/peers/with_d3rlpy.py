@@ -18,7 +18,7 @@ def dataset(choices=None):
     return d3rlpy.dataset.MDPDataset(*columns, action_size=choices)
 
 
-def rate(config, batch_size, device, compiled, seconds):
+def rate(config, batch_size, device, compiled):
     """Updates a second, each with its own sampled batch, as in `fit`."""
     data = dataset()
     model = getattr(d3rlpy.algos, config)(batch_size=batch_size, compile_graph=compiled).create(device=f"{device}:0")
@@ -26,7 +26,7 @@ def rate(config, batch_size, device, compiled, seconds):
     rates = []
     for _ in range(4):  # The first warms up.
         count, start = 0, time.perf_counter()
-        while count < 5 or time.perf_counter() - start < seconds / 3:
+        while count < 5 or time.perf_counter() - start < 1:
             model.update(data.sample_transition_batch(batch_size))
             count += 1
         if device == "cuda":

@@ -13,7 +13,7 @@ ARRAYS = dict(np.load("arrays.npz"))
 CONFIGS = {"dqn": lambda: dqn.DQNConfig().training(dueling=False), "iql": iql.IQLConfig, "sac": sac.SACConfig}
 
 
-def rate(algorithm, batch_size, seconds):
+def rate(algorithm, batch_size):
     """Its learner alone, fed from arrays in memory. That spares it Ray Data and its connectors."""
     state, action = ARRAYS["state"], ARRAYS["action"]
     actions = gym.spaces.Discrete(action.max() + 1) if action.ndim == 1 else gym.spaces.Box(-1, 1, action.shape[1:])
@@ -24,7 +24,7 @@ def rate(algorithm, batch_size, seconds):
     random, ones, rates, step = np.random.default_rng(0), np.ones(batch_size, np.float32), [], 0
     for _ in range(4):  # The first warms up.
         first, start = step, time.perf_counter()
-        while step < first + 3 or time.perf_counter() - start < seconds / 3:
+        while step < first + 3 or time.perf_counter() - start < 1:
             row, step = random.integers(len(state) - 1, size=batch_size), step + 1
             columns = {"obs": state[row], "new_obs": state[row + 1], "actions": action[row], "n_step": ones}
             columns |= {"rewards": ARRAYS["reward"][row], "terminateds": ARRAYS["terminal"][row] > 0, "weights": ones}
