@@ -143,6 +143,8 @@ def predict(
             ]
         except RequestError as error:
             raise InputError(str(error)) from None
+    if records and not decider.layout.get("dsjson") and (lacking := decider.lacking(records)):
+        print(f"warning: these are in no request, and so count as missing: {', '.join(lacking[:20])}", file=sys.stderr)
     sys.stdout.writelines(lines)
 
 

@@ -30,10 +30,16 @@ class Field:
     lenient: bool = False  # Declared a number though logged as text, so other text means missing.
     member: bool = False  # The path ends in a name, and the value is 1 where the list above it holds that name.
     dates: Literal["plain", "day_first", "month_first"] | None = None  # Times logged as text, and how 01/02 is read.
+    decimal: str | None = None  # Amounts logged as text, such as $1,234.56 or 45,3 %: their decimal mark.
 
     @property
     def name(self) -> str:
         return ".".join(map(str, self.path))
+
+    @property
+    def is_plain(self) -> bool:
+        """A number that needs no reading."""
+        return self.levels is None and not self.dates and not self.decimal
 
     def answers_to(self, name: str) -> bool:
         return name in (self.name, str(self.path[0]), str(self.path[-1]))

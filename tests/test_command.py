@@ -150,6 +150,9 @@ def test_predict_by_folder_and_by_uri(demo, tmp_path):
         assert {action for action, p in decision["probabilities"].items() if p} == set(request["allowed"])
         assert decision["propensity"] == decision["probabilities"][decision["action"]]
         assert decision["model_version"].startswith(result["champion"]["candidate"])
+    simulator.STATES.rename(columns={"fatigue": "tired"}).to_csv(tmp_path / "requests.csv", index=False)
+    misnamed = policyloop("predict", result["champion"]["model"], tmp_path / "requests.csv")
+    assert misnamed.stderr == "warning: these are in no request, and so count as missing: fatigue\n"
     missing = policyloop("predict", tmp_path, folder / "requests.jsonl")
     assert (missing.returncode, missing.stderr) == (2, f"error: there is no policyloop model at {tmp_path}\n")
 

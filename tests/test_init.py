@@ -66,6 +66,13 @@ def test_ending_flags_without_a_clear_episode_and_unclear_dates_are_asked_about(
     assert list(questions) == ["logs.episode", "logs.order", "logs.last_row", "logs.day_first"]
 
 
+def test_a_users_traits_and_prices_are_state_and_settings_may_be_nested(tmp_path):
+    rows = [{"user": {"age": i}, "spend": f"${i * 9.5:,.2f}", "customer": i, "action": i % 2} for i in range(200)]
+    given = ["logs.reward=gain", "logs.derive.gain=customer % 7"]
+    logs = init(str(write_lines(tmp_path / "a.jsonl", rows)), given)["config"]["logs"]
+    assert (logs["state"], logs["derive"]) == (["spend", "user"], {"gain": "customer % 7"})
+
+
 def test_sample_batches_whose_episodes_span_lines(run, tmp_path):
     def batch(episodes, first):
         steps = range(first, first + len(episodes))

@@ -17,6 +17,7 @@ from pipeline.data.summary import describe, in_words
 from pipeline.errors import InputError
 from pipeline.locations import locate
 from pipeline.serving.records import Reader
+from pipeline.serving.values import RequestError
 from tests.logs import BANDIT, build, everything, step, write_parquet
 from tests.support import close
 
@@ -202,12 +203,39 @@ def test_thousands_of_features_and_actions_and_one_long_episode(tmp_path, monkey
     assert rows.allowed[np.arange(size), rows.action].all() and rows.allowed.sum() == 2 * size - 1
 
 
-@pytest.mark.parametrize(("reward", "amounts"), [("1", True), (1, False)])
+@pytest.mark.parametrize(("reward", "amounts"), [("1", True), (1, False), ("yes", False)])
 def test_whole_numbers_in_text_are_amounts_where_the_reward_is_text_too(tmp_path, reward, amounts):
     rows = [step(i, 0, s={"n": str(7 * i), "zip": f"0{i}"}, r=reward, done=True) for i in range(30)]
     dataset = build(tmp_path, rows)
     assert [field.levels is None for field in dataset.manifest.layout.state] == [amounts, False]
     assert sorted(everything(dataset).state[:, 0]) == [i * (7 if amounts else 1) for i in range(30)]
+
+
+def test_percentages_prices_and_words_for_flags_give_the_plain_numbers(tmp_path):
+    def spelled(i):
+        euros = f"{1000.25 * i:,.2f} €".translate(str.maketrans(",.", ".,"))
+        state = {"a": f"{i / 2}%", "b": f"-${500 * i:,}", "c": euros, "d": [True, 0, 1, False][i % 4]}
+        return step(i, 0, s=state, r=["Yes", "no"][i % 2], done=True)
+
+    rows = [spelled(i) for i in range(30)]
+    dataset, plain = build(tmp_path, rows), [[i / 200, -500 * i, 1000.25 * i, 1 - i % 2] for i in range(30)]
+    stored, reader = everything(dataset), Reader([vars(field) for field in dataset.manifest.layout.state])
+    close(sorted(stored.state.tolist()), plain)
+    close(stored.outcome[:, 0], stored.state[:, 3])
+    close(reader.read(rows), plain)
+    close(reader.read([{"s": dict(zip("abcd", row, strict=True))} for row in plain]), plain)
+    with pytest.raises(RequestError, match=r"'s\.c' must be a number"):
+        reader.read([{"s": {"c": "12.50 €"}}])
+
+
+def test_flags_in_one_file_and_numbers_in_another_are_one_column(tmp_path):
+    write_parquet(tmp_path / "logs" / "a.parquet", [step(0, 0, s=True, r=False, done=True)])
+    write_parquet(tmp_path / "logs" / "b.parquet", [step(1, 0, s=0, r=2.5, done=1)])
+    rows = everything(build(tmp_path, tmp_path / "logs"))
+    assert sorted(zip(rows.state[:, 0], rows.outcome[:, 0], strict=True)) == [(0, 2.5), (1, 0)]
+    write_parquet(tmp_path / "logs" / "c.parquet", [step(2, 0, s=[1])])
+    with pytest.raises(InputError, match="disagree on what 's' holds: array<bigint> and bigint and boolean"):
+        build(tmp_path, tmp_path / "logs")
 
 
 def test_a_timelines_end_marker_keeps_the_other_features(tmp_path):
@@ -240,6 +268,8 @@ def nested(depth):
         (lambda: [step(1, f"0{t}/02/2025") for t in (1, 2)], {}, "Set logs.day_first"),
         (lambda: [step(i, 0, a="push" if i else "Push") for i in range(30)], {}, "'Push' in 1 rows and 'push' in 29"),
         (lambda: [step(1, 0, s={"x": 1}), step(1, 1, s=2)], {}, "nested in only some rows"),
+        (lambda: [step(i, 0, s=f"{'$€'[i % 2]}{i}") for i in range(30)], {}, r"holds numbers, but also '\$0'"),
+        (lambda: [step(i, 0, s=f"$1,{100 + i}") for i in range(30)], {}, r"holds numbers, but also '\$1,100'"),
     ],
 )
 def test_limits_and_ambiguities_are_refused_by_name(tmp_path, rows, logs, message):

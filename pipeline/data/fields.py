@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from heapq import nsmallest
@@ -16,7 +17,7 @@ from pipeline.data.arrays import TOO_MANY_FIELDS, Columns, Path, leaves, names
 from pipeline.data.limits import MAX_FIELDS, MAX_LEVELS
 from pipeline.errors import InputError, require
 from pipeline.schema import Field
-from pipeline.serving.values import MISSING, NUMERIC_DATE, fold, instant
+from pipeline.serving.values import MISSING, NUMERIC_DATE, UNIT, amount, fold, instant
 
 _SAY_WHICH = (
     "Say which it is, under features.types: category, or a numeric type such as continuous "
@@ -130,6 +131,11 @@ class Survey:
             return Field(path, levels if ids and declared in (None, "enum") else None)
         if declared == "enum":
             return Field(path, levels, lenient=True)
+        if _are_mixed_flags(given):
+            return Field(path, lenient=bool(declared))
+        amounts = list(filter(UNIT.search, given))
+        if (declared or len(amounts) == len(given) > FEW) and (mark := _decimal_mark(amounts)):
+            return Field(path, lenient=bool(declared), decimal=mark)
         if given and (is_time(given[0]) or is_time(given[len(given) // 2])) and _are_times(name, given, declared):
             return Field(path, lenient=bool(declared), dates=date_order(given, day_first, f"the feature {name!r}"))
         return Field(path, levels if not declared and _is_category(name, levels) else None, lenient=bool(declared))
@@ -144,6 +150,25 @@ def _may_be_codes(path: Path, values: pa.Array) -> bool:
         and len(values[:256].unique()) <= FEW + 2
         and len(values.unique()) <= FEW + 2
     )
+
+
+def _are_mixed_flags(texts: Sequence[str]) -> bool:
+    """Booleans in some rows, and 0 or 1 in others."""
+    spelled = set(map(str.lower, texts))
+    return spelled <= {"true", "false", "0", "1"} and {text.isdigit() for text in spelled} == {False, True}
+
+
+def _decimal_mark(texts: Sequence[str]) -> str | None:
+    """None unless these are amounts in one unit, which can be read in only one way."""
+    if len({unit for text in texts for unit in UNIT.findall(text)}) != 1:
+        return None
+    readings = {}
+    for mark in ".,":
+        with suppress(ValueError):
+            readings[mark] = [amount(text, mark) for text in texts]
+    if len(readings) == 2 and any({*".,"}.isdisjoint(text) for text in texts):  # Beside $950, $1,234 is whole.
+        return "," if any("." in text for text in texts) else "."
+    return next(iter(readings)) if len(readings) == 1 else None
 
 
 def is_time(text: str) -> bool:
@@ -176,7 +201,9 @@ def date_order(
 
 
 def mostly_numbers(texts: Collection[str]) -> bool:
-    return sum(bool(_LIKE_A_NUMBER.fullmatch(text)) for text in texts) > max(FEW, 0.8 * len(texts))
+    return sum(bool(_LIKE_A_NUMBER.fullmatch(UNIT.sub("", text).strip())) for text in texts) > max(
+        FEW, 0.8 * len(texts)
+    )
 
 
 def _is_category(name: str, texts: Sequence[str]) -> bool:

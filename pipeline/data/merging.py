@@ -62,9 +62,7 @@ def agree(segments: Sequence[Segment], config: Config, items: Items | None) -> b
         for field in (field for segment in segments for field in _used(segment, column)):
             alike.setdefault((fold(str(field.path[0])), *field.path[1:]), []).append(field)
         for field, *others in alike.values():
-            if any(
-                (f.path, f.levels is None, f.dates) != (field.path, field.levels is None, field.dates) for f in others
-            ):
+            if len({(f.path, f.levels is None, f.dates, f.decimal) for f in (field, *others)}) > 1:
                 return False
             # A few numbers may be codes, and yet too many over all the days.
             guessed = field.levels is not None and not declared_type(field, config.features.types)

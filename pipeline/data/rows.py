@@ -60,7 +60,7 @@ def to_columns(raw: Raw, recipe: Recipe) -> tuple[Columns, Checks]:
         "a state feature is infinite, or beyond 3e38": np.isinf(columns["state"]).any(1),
         **about_actions,
         "the row has no action": ~acted & (not recipe.episodic),
-        "the reward is not a finite number": acted & ~np.isfinite(reward),
+        "the reward is not a finite number (logs.derive can make one of text)": acted & ~np.isfinite(reward),
         **{f"the metric {name} is not a finite number": ~np.isfinite(value) for name, value in metrics.items()},
         (
             "an end marker (a row with no action) has a reward or metric, which "

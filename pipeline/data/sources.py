@@ -272,16 +272,30 @@ def _tidy(frame: DataFrame) -> DataFrame:
 
 
 def _union(frames: Sequence[DataFrame]) -> DataFrame:
-    """A column that is text in any file is text in all."""
+    """A column that is text in any file is text in all, and flags beside numbers are 0 or 1."""
     if len(frames) == 1:
         return frames[0]
-    text = {fold(field.name) for frame in frames for field in frame.schema if field.dataType == T.StringType()}
-    alike = []
-    for frame in frames:
-        other = [f for f in frame.schema if fold(f.name) in text and isinstance(f.dataType, T.AtomicType)]
-        casts = {f.name: Value(column(f.name), f.dataType).text() for f in other if f.dataType != T.StringType()}
-        alike.append(frame.withColumns(casts) if casts else frame)
+    types: dict[str, set[T.DataType]] = {}
+    for field in (field for frame in frames for field in frame.schema):
+        types.setdefault(fold(field.name), set()).add(field.dataType)
+
+    def converted(field: T.StructField) -> Column | None:
+        own, others = field.dataType, types[fold(field.name)] - {field.dataType}
+        if T.StringType() in others and isinstance(own, T.AtomicType):
+            return Value(column(field.name), own).text()
+        beside_numbers = own == T.BooleanType() and any(isinstance(other, T.NumericType) for other in others)
+        return column(field.name).cast("int") if beside_numbers else None
+
+    casts = [{f.name: to for f in frame.schema if (to := converted(f)) is not None} for frame in frames]
+    alike = [frame.withColumns(each) if each else frame for frame, each in zip(frames, casts, strict=True)]
+    join = partial(reduce, lambda a, b: a.unionByName(b, allowMissingColumns=True))
     try:
-        return reduce(lambda a, b: a.unionByName(b, allowMissingColumns=True), alike)
-    except AnalysisException as error:
-        raise InputError(f"the log files disagree on a column's type: {summary(error)}") from None
+        return join(alike)
+    except AnalysisException:  # Spark gives only the column's position.
+        for name in (name for name, kinds in types.items() if len(kinds) > 1):
+            try:
+                join(frame.select([column(c) for c in frame.columns if fold(c) == name]) for frame in alike)
+            except AnalysisException:
+                found = " and ".join(sorted(f"{kind.simpleString():.80}" for kind in types[name]))
+                raise InputError(f"the log files disagree on what {name!r} holds: {found}. Save it one way.") from None
+        raise

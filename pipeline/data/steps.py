@@ -64,7 +64,7 @@ def to_steps(frame: DataFrame, config: Config, items: Items | None, *, glance: b
     require(len(state) <= MAX_FIELDS, TOO_MANY_FIELDS)
     action = [table.find(name, "logs.action") for name in logs.action]
     seen = Seen(evident_kind(logs, table.at(action[0]), allowed), config.features.types)
-    seen.state.quoted = seen.offered.quoted = named["reward"].type == T.StringType()
+    seen.state.quoted = seen.offered.quoted = _is_quoted(frame, named["reward"])
     unsettled, presumed = _glance(table, state, seen.state) if glance else (state, {})
     _survey(table, seen, unsettled, action, allowed)
     layout = Layout(
@@ -84,7 +84,7 @@ def to_steps(frame: DataFrame, config: Config, items: Items | None, *, glance: b
     order, timed = order_of(frame, named["order"], logs.day_first) if logs.episode else (F.lit(0).cast("long"), False)
     night = {"time": F.col(TIME), "continued": F.col(CONTINUED), "cut": F.col(CUT)} if logs.time else {}
     columns = {
-        "episode": identity.text() if identity else _content_key(table, logs, layout, named["reward"]),
+        "episode": identity.text() if identity else _content_key(table, logs, layout, content["reward"]),
         "sequence_number": order,
         "target": F.col(TARGET) if logs.time else F.lit(0),
         "state": table.bundle(state),
@@ -172,18 +172,22 @@ def _check_names(config: Config, layout: Layout) -> None:
         require(known, f"logs.reward_bonus: there is no action {name!r}. {suggestion(name, layout.actions)}")
 
 
+def _is_quoted(frame: DataFrame, value: Value) -> bool:
+    return value.type == T.StringType() and not frame.where(value.number().isNotNull()).isEmpty()
+
+
 def _flag(value: Value) -> Column:
     return F.when(value.text().isNull(), False).otherwise(value.text().try_cast("boolean"))
 
 
-def _content_key(table: Table, logs: Logs, layout: Layout, reward: Value) -> Column:
+def _content_key(table: Table, logs: Logs, layout: Layout, reward: Column) -> Column:
     """Stands in for an id. It uses no stored code, so that a row stays in its split as the logs grow."""
     features = [
         c for parent, alike in groupby(layout.state, lambda f: f.path[:-1]) for c in _raw(table, parent, [*alike])
     ]
     pictures = [table.at(picture.path).column for picture in layout.pictures]
     actions = [table.at(table.find(name, "logs.action")).text() for name in logs.action]
-    return F.hex(F.xxhash64(*features, *pictures, *actions, reward.number(), *[TIME] * bool(logs.time)))
+    return F.hex(F.xxhash64(*features, *pictures, *actions, reward, *[TIME] * bool(logs.time)))
 
 
 def _raw(table: Table, parent: Path, fields: list[Field]) -> list[Column]:
@@ -191,11 +195,11 @@ def _raw(table: Table, parent: Path, fields: list[Field]) -> list[Column]:
     whole = table.at(parent) if parent else None
     if whole is not None and fields[0].member:
         return [F.array_sort(whole.column)]
-    if whole is not None and len(fields) > 100 and all(field.levels is None and not field.dates for field in fields):
+    if whole is not None and len(fields) > 100 and all(field.is_plain for field in fields):
         if isinstance(whole.type, T.ArrayType):
             return [whole.column.try_cast("array<float>")]
         if isinstance(whole.type, T.MapType):
             keys = literal(dict.fromkeys((field.path[-1] for field in fields), 0), "map<string,int>")
             return [F.map_values(F.map_zip_with(keys, whole.column.try_cast("map<string,float>"), lambda k, _, x: x))]
     values = [(table.at(field.path) if whole is None else whole.at(field.path[-1:]), field) for field in fields]
-    return [v.number().cast("float") if f.levels is None and not f.dates else v.text() for v, f in values]
+    return [v.number().cast("float") if f.is_plain else v.text() for v, f in values]

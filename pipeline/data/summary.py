@@ -57,6 +57,7 @@ def in_words(data: Mapping[str, Any]) -> str:
         "rows": f"{data['rows']:,}, with {data['transitions']:,} transitions{days}",
         "episodes": f"{data['episodes']:,}, of length up to {data['longest_episode']:,}: {_counted(endings)}",
         "actions": f"{data['action_kind']}, {actions}",
+        "rewards": f"{data['reward_sum']:,.7g} in all",
         "propensities": propensities,
         "features": _counted(data["features"]) + too_rare,
         "set aside": _counted(aside)

@@ -56,10 +56,11 @@ class Value(NamedTuple):
         return self.column.try_cast("double")
 
     def number_or(self, missing: float) -> Column:
-        """Infinite, and so refused, where the value is there but is not a number."""
+        """Infinite, and so refused, where the value is there but is neither a number nor a word such as yes."""
         number = F.nanvl(self.number(), F.lit(missing))
         if isinstance(self.type, T.StringType):
-            return F.when(self.text().isNull(), missing).otherwise(F.coalesce(number, F.lit(float("inf"))))
+            flag = self.column.try_cast("boolean").cast("double")
+            return F.when(self.text().isNull(), missing).otherwise(F.coalesce(number, flag, F.lit(float("inf"))))
         return F.coalesce(number, F.lit(missing))
 
     def text(self) -> Column:

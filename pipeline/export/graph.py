@@ -62,7 +62,8 @@ def export(algorithm: Algorithm, layout: Layout, check_on: Rows, folder: Locatio
         varies = layout.kind == "parametric" and name in ("allowed", "candidates")
         traced.append(torch.cat([tensor, tensor], 1) if varies else tensor)
         shapes.append(dict.fromkeys(range(1 + varies), torch.export.Dim.DYNAMIC))
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for library in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     with atomically(folder) as draft, warnings.catch_warnings(action="ignore"), torch.no_grad():
         draft.mkdir()
         program = torch.onnx.export(

@@ -23,11 +23,11 @@ class Retention:
     @contextmanager
     def noting_leftovers(self, parent: Location) -> Iterator[None]:
         """For work that names its folders only if it succeeds."""
-        before = set(parent.glob("*"))
+        before = {folder.name for folder in parent.glob("*")}
         try:
             yield
         except BaseException:
-            self.note(set(parent.glob("*")) - before)
+            self.note(parent / folder.name for folder in parent.glob("*") if folder.name not in before)
             raise
 
     def clear(self, needed: Iterable[str]) -> None:

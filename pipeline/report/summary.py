@@ -37,6 +37,11 @@ def print_summary(result: Mapping[str, Any]) -> None:
         say("Blocked: nothing was trained.", "bold")
     elif "outcome" in result:
         console.print(_table(result))
+        say(f"Judged on {result['heldout']['episodes']:,} held-out episodes.")
+        for policy in result["policies"]:  # The table alone would seem to contradict itself.
+            puzzling = policy["verdict"] == "cannot_tell" and policy["gain"] and policy["gain"]["low"] > 0
+            if puzzling and policy["reason"] not in result["reason"]:
+                say(f"{policy['name']}: {policy['reason']}")
         for note in result["notes"]:
             say(f"Note: {note}")
         say(f"{OUTCOMES[result['outcome']]}. {result['reason']}", "bold")

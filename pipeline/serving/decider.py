@@ -56,11 +56,16 @@ class Decider:
             events = zip(column(requests, "c"), column(requests, "shared"), column(requests, "candidates"), strict=True)
             requests = [from_dsjson(c) if isinstance(c, dict) else {"shared": s, "candidates": x} for c, s, x in events]
         inputs, columns = {"state": self._state.read(requests)}, self._state.columns
-        if columns and np.isnan(inputs["state"][0, 0]) and columns_of(requests).keys().isdisjoint(map(fold, columns)):
+        if columns and np.isnan(inputs["state"][0, 0]) and self.lacking(requests) == columns:
             raise RequestError(f"the requests have none of the state columns: {', '.join(columns[:20])}")
         if self.layout["pictures"]:
             inputs["pixels"] = self._pixels(requests)
         return self._amounts(inputs) if self.layout["kind"] == "continuous" else self._choices(requests, inputs)
+
+    def lacking(self, requests: Requests) -> list[str]:
+        """The state columns that no request has."""
+        given = columns_of(requests)
+        return [name for name in self._state.columns if fold(name) not in given]
 
     def draw(self, policy: Array) -> tuple[Array, Array]:
         """From the graph's first output, an action for each row, and its probability or density."""

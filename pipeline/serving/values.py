@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "<na>"}
 NUMERIC_DATE = re.compile(r"(\d\d?)(?:/|-(?=\d\d?-\d{4}))(\d\d?)[/-](?:\d{4}|\d\d)\b")  # Either may be the day.
+UNIT = re.compile("[%$€£¥₹]")
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _OTHER_DATE = re.compile(
     rf"(?i)\d{{4}}([-/.])\d\d?\1\d\d?(\b|T)|\d\d?\.\d\d?\.\d{{4}}\b"
@@ -81,6 +82,8 @@ def number(value: Any, field: Mapping[str, Any]) -> float:
             word = value.strip().lower()
             if word in MISSING or word in ("true", "false"):
                 return math.nan if word in MISSING else float(word == "true")
+            if field.get("decimal") and UNIT.search(word):
+                return amount(word, field["decimal"])
             moment = instant(value.strip(), field.get("dates"))
             if moment is None and field.get("dates"):
                 raise ValueError  # A number here could be a spreadsheet's days as well as seconds.
@@ -98,6 +101,14 @@ def number(value: Any, field: Mapping[str, Any]) -> float:
         doubt = ", in which the day may come first or second" if unsettled else ""
         name = ".".join(map(str, field["path"]))
         raise RequestError(f"the feature {name!r} must be {wanted}, not {value!r:.80}{doubt}") from None
+
+
+def amount(spelled: str, mark: str) -> float:
+    """Such as $1,234.56 or 45,3 %, where `mark` is the decimal mark. A percentage is in hundredths."""
+    bare, group = "".join(UNIT.sub("", spelled).split()).replace("\u2212", "-"), "." if mark == "," else ","
+    if not re.fullmatch(rf"[+-]?(\d+|[1-9]\d{{0,2}}([{group}]\d{{3}})+)([{mark}]\d+)?", bare):
+        raise ValueError(spelled)
+    return float(bare.replace(group, "").replace(",", ".")) / (100 if "%" in spelled else 1)
 
 
 def instant(spelled: str, order: str | None) -> float | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from pipeline.config import read_config
 from pipeline.config.logs import Logs, Source
 from pipeline.config.section import refuse_unknown
 from pipeline.config.yaml_text import parse_yaml
@@ -15,17 +16,13 @@ from pipeline.data.files import log_files
 from pipeline.data.init.propose import propose
 from pipeline.data.init.sample import take_sample
 from pipeline.data.spark import spark_session
-from pipeline.errors import InputError, require
+from pipeline.errors import InputError
 from pipeline.locations import locate
 
 
 def init(logs: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """`overrides` are settings of `logs`, such as logs.reward=click."""
-    given = {}
-    for override in overrides:
-        key, equals, text = override.removeprefix("logs.").partition("=")
-        require(bool(equals), f"the setting {override!r} must look like logs.reward=click")
-        given[key] = parse_yaml(text, override)
+    given = read_config({}, [override.removeprefix("logs.") for override in overrides])
     refuse_unknown(given, [key for key in Logs.model_fields if key != "path"])
     try:
         reading = {key: value for key, value in given.items() if key in Source.model_fields}

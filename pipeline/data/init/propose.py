@@ -244,6 +244,7 @@ class _Proposal:
         fields: list[Field] = []
         reward = self.columns.get(self.roles.get("reward", ""))
         quoted = reward is not None and pa.types.is_string(reward.type)
+        quoted = quoted and bool(np.isfinite(self._numbers(self.roles["reward"])).any())
         for name in state:
             try:
                 fields += (

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from pipeline.data.arrays import is_list
 from pipeline.data.fields import is_time
+from pipeline.serving.values import UNIT
 
 # Only names that leave no doubt, best first. They cover ReAgent's, RLlib's and Gymnasium's.
 _NAMES = {
@@ -101,11 +102,13 @@ def why_not_state(name: str, values: pa.Array) -> str | None:
         return "empty"
     if is_outcome(name) or _AFTERWARDS.fullmatch(plain(name)):
         return "probably known only after the decision"
-    if re.fullmatch(r"_c\d+|Unnamed: \d+|__index_level_\d+__|index", name) or is_id(name):
+    numbering = re.fullmatch(r"_c\d+|Unnamed: \d+|__index_level_\d+__|index", name)
+    if (numbering or is_id(name)) and not pa.types.is_nested(values.type):
         return "ids or row numbers"
     if pa.types.is_binary(values.type):
         return "bytes"
     if pa.types.is_string(values.type) and len(values) >= 100 and len(values.unique()) > 0.9 * len(values):
         first = values.drop_null()[0].as_py()
-        return None if re.fullmatch(r"-?[\d.,]*[.,]\d+", first) or is_time(first) else "different in almost every row"
+        number = re.fullmatch(r"-?[\d.,]*[.,]\d+", first) or re.fullmatch(rf"[-\d.,\s]*{UNIT.pattern}[-\d.,\s]*", first)
+        return None if number or is_time(first) else "different in almost every row"
     return None
