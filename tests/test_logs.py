@@ -203,6 +203,17 @@ def test_thousands_of_features_and_actions_and_one_long_episode(tmp_path, monkey
     assert rows.allowed[np.arange(size), rows.action].all() and rows.allowed.sum() == 2 * size - 1
 
 
+@pytest.mark.parametrize("name", ["a.parquet", "a.csv", "a.jsonl"])
+def test_over_a_thousand_columns(spark, tmp_path, name):
+    values = np.random.default_rng(0).integers(4000, size=(30, 1100)) / 4 + 0.125
+    frame = pd.DataFrame(values).add_prefix("x").assign(a="x", r=range(30))
+    write = {"a.parquet": frame.to_parquet, "a.csv": frame.to_csv}.get(name)
+    write(tmp_path / name) if write else frame.to_json(tmp_path / name, orient="records", lines=True)
+    rows = everything(build(tmp_path, tmp_path / name, {"state": "x*"}, BANDIT))
+    close(rows.state[rows.outcome[:, 0].argsort()], values)
+    assert spark.conf.get("spark.sql.codegen.factoryMode") == "FALLBACK"  # The caller's session is left as it was.
+
+
 @pytest.mark.parametrize(("reward", "amounts"), [("1", True), (1, False), ("yes", False)])
 def test_whole_numbers_in_text_are_amounts_where_the_reward_is_text_too(tmp_path, reward, amounts):
     rows = [step(i, 0, s={"n": str(7 * i), "zip": f"0{i}"}, r=reward, done=True) for i in range(30)]

@@ -12,6 +12,7 @@ from pyspark.sql.types import StructType
 from pipeline.data.values import literal
 
 _T = TypeVar("_T")
+_MOST_COMPILED_FIELDS = 1000
 
 
 def gathered(frame: DataFrame, work: Callable[[Iterable[pa.RecordBatch]], Iterable[_T]]) -> Iterator[_T]:
@@ -38,6 +39,12 @@ def over_files(
 def small_table(spark: SparkSession, rows: Sequence[Mapping[str, object]], columns: str) -> DataFrame:
     """Unlike `createDataFrame`, this starts no Python worker."""
     return spark.range(0, 1, 1, 1).select(F.inline(literal(rows, f"array<struct<{columns}>>")))
+
+
+def allow_for_width(spark: SparkSession, schema: StructType) -> None:
+    """Spark writes and compiles Java for each field, which takes minutes for thousands. Interpreting is quicker."""
+    if schema.simpleString().count(":") > _MOST_COMPILED_FIELDS:
+        spark.conf.set("spark.sql.codegen.factoryMode", "NO_CODEGEN")
 
 
 def limit_batches(spark: SparkSession, rows: int) -> None:

@@ -25,7 +25,7 @@ from pipeline.data import batches
 from pipeline.data.batches import FILE, LINE, partition_values
 from pipeline.data.dialects import adapted
 from pipeline.data.files import File
-from pipeline.data.frames import limit_batches, over_files
+from pipeline.data.frames import allow_for_width, limit_batches, over_files
 from pipeline.data.limits import MAX_DEPTH
 from pipeline.data.spark import spark_for, summary
 from pipeline.data.values import Value, column
@@ -113,9 +113,11 @@ def digest(config: Config, key: str) -> tuple[int, str]:
 
 def _from_catalog(spark: SparkSession, source: Source, key: str) -> DataFrame:
     try:
-        return spark.table(source.table) if source.table else spark.sql(str(source.query))
+        frame = spark.table(source.table) if source.table else spark.sql(str(source.query))
     except AnalysisException as error:
         raise InputError(f"{key}.{'table' if source.table else 'query'}: {summary(error)}") from None
+    allow_for_width(spark, frame.schema)
+    return frame
 
 
 def _fetched(
@@ -125,6 +127,7 @@ def _fetched(
     known = set(map(fold, own.names))
     keys = {fold(key): key for url in urls for key in partition_values(url) if fold(key) not in known}
     schema = T.StructType([*own, *(T.StructField(key, T.StringType()) for key in (*keys.values(), FILE))])
+    allow_for_width(spark, own)
     arrow = to_arrow_schema(schema.add(LINE, T.LongType()))
     return over_files(spark, urls, lambda url: batches.placed(url, read(url), arrow), schema)
 
@@ -179,6 +182,7 @@ def _json(spark: SparkSession, files: Sequence[File], style: Style, dsjson: bool
     lines = _spread(_fetched(spark, [file.url for file in files], read, T.StructType().add("__json", "string")), files)
     schema = _json_schema(lines.select("__json"))
     require(bool(schema.names), f"cannot read {files[0].url}: no line of it is a JSON object with fields.")
+    allow_for_width(spark, schema)
     record = F.from_json("__json", schema, {"columnNameOfCorruptRecord": _DAMAGED}).alias("record")
     if _DAMAGED in schema.names:
         found = lines.where(record[_DAMAGED].isNotNull()).select(file_url(), LINE, F.left("__json", F.lit(60)))
@@ -215,6 +219,7 @@ def read_parquet(spark: SparkSession, urls: Sequence[str]) -> DataFrame:
             frame = reader.parquet(*("file://" + re.sub(r"([\\\[\]{}*?])", r"\\\1", url) for url in alike))
             frame = frame.withColumns({FILE: F.col("_metadata.file_path"), LINE: F.col("_metadata.row_index")})
             frame = _as_written(frame, schema)
+            allow_for_width(spark, frame.schema)
         frames.append(_tidy(frame))
     return _union(frames)
 

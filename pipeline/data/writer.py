@@ -33,7 +33,7 @@ from pipeline.storage import Location, remove
 _SALT = "policyloop split 1"  # Changing it would let a stored model be judged on its training episodes.
 _DRAW_BITS = 53
 _PART_BYTES = 32 << 20
-_WORTH_A_GLANCE = 20_000  # Rows.
+_WORTH_A_GLANCE = 200_000  # Rows times columns.
 
 
 class Target(NamedTuple):
@@ -57,7 +57,7 @@ def episode_hash(name: Column) -> Column:
 
 def write(frame: DataFrame, config: Config, items: Items | None, targets: Sequence[Target]) -> list[Segment]:
     """With `logs.time`, a row's column `TARGET` says which it belongs to."""
-    glance = sum(target.rows for target in targets) > _WORTH_A_GLANCE
+    glance = sum(target.rows for target in targets) * len(frame.columns) > _WORTH_A_GLANCE
     segments = _write(to_steps(frame, config, items, glance=glance), targets, config.holdout)
     return segments or _write(to_steps(frame, config, items, glance=False), targets, config.holdout)
 
