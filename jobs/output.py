@@ -10,6 +10,7 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from pipeline.errors import Blocked, PipelineError
+from pipeline.processes import interruptible
 from pipeline.secrets import redact
 
 
@@ -17,7 +18,8 @@ from pipeline.secrets import redact
 def one_message() -> Iterator[None]:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A scheduler's stop cleans up as Ctrl-C does.
     try:
-        yield
+        with interruptible():
+            yield
     except PipelineError as error:
         print(f"error: {redact(str(error))}", file=sys.stderr)
         sys.exit(error.exit_status)

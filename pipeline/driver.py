@@ -15,6 +15,7 @@ from pipeline.operations.history import Entry, recent_runs
 from pipeline.operations.lock import locked
 from pipeline.operations.retention import Retention
 from pipeline.operations.webhook import notify
+from pipeline.processes import interruptible
 from pipeline.secrets import redact
 from pipeline.stages.preprocess import preprocess, stored_dataset
 from pipeline.stages.promote import is_backfill
@@ -37,7 +38,8 @@ def run(config: Config, until: Stage = "promote") -> Result:
         with locked(config.output) as confirm_lock:
             entry = Entry(config, until)
             try:
-                result = _Command(config, until, entry, confirm_lock).run()
+                with interruptible():
+                    result = _Command(config, until, entry, confirm_lock).run()
             except BaseException as error:
                 result = _failure(error)
                 raise

@@ -161,8 +161,8 @@ class Night:
             guardrails={m: rail.model_dump(exclude_none=True) for m, rail in config.promote.guardrails.items()},
             allow_fitted=config.promote.allow_fitted_propensities,
         )
-        load, bare = (partial(load_sample, config, dataset, some, share) for some in (policies, {}))
-        judged = judge(load, list(policies), layout.outcomes, rules, spread, bare)
+        load = partial(load_sample, config, dataset, policies, share)
+        judged = judge(load, list(policies), layout.outcomes, rules, spread, partial(load, bare=True))
         if config.evaluate.simulator:
             playable = {job.name: job.policy for job in jobs} | {name: model.source for name, model in earlier.items()}
             for name, folder in (playable | {p.name: None for p in config.evaluate.policies if p.uniform}).items():

@@ -19,9 +19,11 @@ import pytest
 import requests
 
 from pipeline.demo import simulator
+from pipeline.processes import interruptible
 from tests.servers import free_port, in_chromium, listening, running, until
 from tests.support import POLICYLOOP, close, marked, policyloop
 
+DEMO_SETTINGS = ["train.workers=2", "train.steps=1000"]
 ISOLATED = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 CAN_TRACE = (
     all(map(shutil.which, ("unshare", "ip", "strace")))
@@ -84,7 +86,7 @@ def demo(installed, tmp_path_factory):
         *trace * CAN_TRACE,
         installed / "wheel/bin/policyloop",
         "demo",
-        "train.workers=2",
+        *DEMO_SETTINGS,
         "--json",
         "--output",
         folder,
@@ -93,7 +95,7 @@ def demo(installed, tmp_path_factory):
     assert done.returncode == 0, done.stderr
     assert not survivors()
     assert not [*installed.glob("wheel/ml*")]  # MLflow's defaults are in the working folder.
-    assert len(done.stderr.splitlines()) == 12, done.stderr
+    assert len(done.stderr.splitlines()) == 13, done.stderr
     return folder, json.loads(done.stdout)
 
 
@@ -113,7 +115,7 @@ def test_a_git_install_is_the_same_as_the_wheel(installed, demo):
         for root in sorted(installed.glob("*/lib/*/site-packages"))
     ]
     assert files[0] == files[1] and Path("pipeline/report/report.css") in files[0]
-    command = [installed / "git/bin/policyloop", "demo", "train.workers=2", "--json", "--output", folder]
+    command = [installed / "git/bin/policyloop", "demo", *DEMO_SETTINGS, "--json", "--output", folder]
     again = json.loads(subprocess.check_output(command, env=outside_the_checkout()[0], cwd=installed / "git"))
     assert (again["outcome"], again["true_values"]) == ("unchanged", result["true_values"])
 
@@ -269,6 +271,20 @@ def test_a_bad_config_fails_before_anything_starts(config):
     assert not (config.parent / "mlflow.db").exists()
 
 
+def test_ctrl_c_is_not_hidden_by_a_failure_to_tidy_up():
+    def failing_after(first):
+        with interruptible():
+            try:
+                raise first
+            finally:
+                raise ConnectionError
+
+    with pytest.raises(KeyboardInterrupt):
+        failing_after(KeyboardInterrupt)
+    with pytest.raises(ConnectionError):
+        failing_after(ValueError)
+
+
 @pytest.mark.parametrize("sign", ["datasets/*", "candidates/*/checkpoint.npz"], ids=["in Spark", "in Ray"])
 def test_ctrl_c_leaves_nothing_behind(config, sign):
     env, survivors = marked()
@@ -290,7 +306,7 @@ def test_ctrl_c_leaves_nothing_behind(config, sign):
         assert len(survivors()) > 1
         os.killpg(process.pid, signal.SIGINT)
         said = process.communicate(timeout=120)[1]
+    assert "Traceback" not in said, said
     assert (process.returncode, said.splitlines()[-1]) == (130, "interrupted: the same command resumes from here")
-    assert "Traceback" not in said
     assert said.count("A worker failed") == ("checkpoint" in sign)
     assert_failed_cleanly(config.parent, survivors)

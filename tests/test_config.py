@@ -93,3 +93,8 @@ def test_an_algorithm_that_cannot_fit_the_actions_is_refused_at_once(load):
 @pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("conf/*.yaml")), ids=lambda path: path.name)
 def test_the_examples_load(path):
     assert load_config(path).output.parent.name == "runs"
+
+
+def test_a_name_may_have_its_accents_apart():
+    logs = {"path": "logs", "state": "s", "action": "a", "reward": "r"}
+    assert load_config({"name": "cafe\u0301", "logs": logs}).name == "cafe\u0301"

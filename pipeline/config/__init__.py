@@ -3,6 +3,7 @@
 import datetime
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -83,7 +84,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        require(re.fullmatch(r"\w[\w .-]*", self.name) is not None, "name may hold letters, digits, spaces, _ . and -")
+        composed = unicodedata.normalize("NFC", self.name)  # macOS writes accents apart from their letters.
+        require(re.fullmatch(r"\w[\w .-]*", composed) is not None, "name may hold letters, digits, spaces, _ . and -")
         names = [policy.name for policy in (*(self.train.candidates or ()), *self.evaluate.policies)]
         for name in names:
             require(names.count(name) == 1, f"two candidates or policies are named {name!r}")

@@ -66,8 +66,9 @@ def unseen_share(config: Config, models: Mapping[str, Model]) -> tuple[float, li
 
 
 def load_sample(
-    config: Config, dataset: Dataset, policies: Mapping[str, PolicyFunction], share: float
+    config: Config, dataset: Dataset, policies: Mapping[str, PolicyFunction], share: float, *, bare: bool = False
 ) -> Sample | None:
+    """With `bare`, the same rows, without running the policies."""
     manifest, horizon = dataset.manifest, config.evaluate.horizon
     layout = manifest.layout
     extra = ["draw", *map(policy_column, range(len(config.policy_columns)))]
@@ -81,7 +82,7 @@ def load_sample(
         rows = rows[~rows.extra["continued"]]
     if not rows:
         return None
-    outputs = {name: policy(rows, layout) for name, policy in policies.items()}
+    outputs = {name: policy(rows, layout) for name, policy in policies.items() if not bare}
     outputs = {name: _completed(output, rows) for name, output in outputs.items()}
     if any(output.ndim == 2 and output.shape[1] > layout.choices for output in outputs.values()):
         # Some model takes actions that the logs lack. Together, they are one more action that is never logged.
@@ -94,7 +95,7 @@ def load_sample(
     # As columns, they follow their rows into windows. A policy sees the frames from before its window.
     rows.extra.update({f"output {name}": output for name, output in outputs.items()})
     rows, layout = windowed(config, manifest, rows, layout)
-    outputs = {name: rows.extra.pop(f"output {name}") for name in policies}
+    outputs = {name: rows.extra.pop(f"output {name}") for name in outputs}
     return Sample(rows, layout, discounting(config, dataset), outputs, config.seed) if rows else None
 
 
