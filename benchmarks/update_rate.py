@@ -115,6 +115,8 @@ def _as_worker(rank, size, store, rates):
         start = time.perf_counter()
         learner.advance(learner.step + 50)
         rates[index] = 50 * size * 4096 / (time.perf_counter() - start)
+    dist.barrier()
+    dist.destroy_process_group()
 
 
 def workers():
