@@ -196,6 +196,17 @@ def test_a_step_never_reads_a_value_so_it_can_be_captured(algorithm, kind):
             ].is_meta
 
 
+@pytest.mark.parametrize("hidden", [[8], [256, 256]], ids=str)
+@pytest.mark.parametrize(("algorithm", "kind"), PAIRINGS)
+def test_replayed_and_eager_steps_agree_to_the_last_bit(algorithm, kind, hidden):
+    settings = {"steps": 16, "hidden": hidden, "batch_size": 8 if algorithm == "pisac" else 48}
+    replayed, eager = (make(algorithm, kind, **settings, options={"capture": mode})[0] for mode in (True, False))
+    replayed.advance(16)
+    eager.advance(16)
+    assert replayed.take_losses() == eager.take_losses()
+    torch.testing.assert_close(replayed.algorithm.state_dict(), eager.algorithm.state_dict(), rtol=0, atol=0)
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize(("algorithm", "kind"), PAIRINGS)
 def test_captured_and_eager_steps_agree(algorithm, kind):

@@ -13,7 +13,7 @@ from pipeline.algorithms.base import CHOICES, CONTINUOUS, Algorithm, Loss, Phase
 from pipeline.core.actor_critic import TwinCritics, twin_target
 from pipeline.core.landmarks import Table
 from pipeline.core.networks import ActionValues, Actor, frozen_copy, mlp, pick
-from pipeline.core.policies import Gaussian, choose, masked_log_softmax
+from pipeline.core.policies import Gaussian, choose, masked_log_softmax, masked_softmax
 from pipeline.core.stacking import Scales, Stack, halves, of_other_half, of_own_half
 from pipeline.core.targets import greedy_value, td_loss
 from pipeline.schema import Batch, Observation, Problem
@@ -70,8 +70,8 @@ class Pessimistic(Algorithm):
     def q_loss(self, batch: Batch) -> Loss:
         outputs = [network(seen) for network, seen in zip(self.networks, halves(batch.now), strict=True)]
         q, logits = torch.cat(outputs).unbind(1)
-        plain = self.plain_models(batch.now, batch.note)
-        q = torch.column_stack([pick(q, batch.action), of_own_half(pick(plain, batch.action))])
+        plain = torch.stack([pick(model, batch.action) for model in self.plain_models(batch.now, batch.note)], 1)
+        q = torch.column_stack([pick(q, batch.action), of_own_half(plain)])
         error = (q - self.target(batch).unsqueeze(1)).square().mean(0).sum()
         prior = _PRIOR_ROWS / 2 * self.table.own.square().sum() / self.problem.transitions
         rivals = batch.now.allowed
@@ -96,19 +96,21 @@ class Pessimistic(Algorithm):
         q, bound, _ = self.judge(batch.next, batch.next_note, caution=1.0)
         return batch.reward + batch.discount * greedy_value(bound, q, batch.next.allowed)
 
-    def plain_models(self, seen: Observation, cell: Tensor) -> Tensor:  # [B, 3, 2, A]
-        blind = seen._replace(state=torch.zeros_like(seen.state))
-        return torch.stack([self.linear(seen), self.stateless(blind), self.table(seen, cell)], 1)
+    def plain_models(self, seen: Observation, cell: Tensor) -> list[Tensor]:  # [B, 2, A] each
+        # Unless each row has its own candidates, one row does for all.
+        rows = seen.state if self.problem.kind == "parametric" else seen.state[:1]
+        linear, stateless = self.linear(seen), self.stateless(seen._replace(state=torch.zeros_like(rows)))
+        return [linear, stateless.expand_as(linear), self.table(seen, cell)]
 
     def opinions(self, seen: Observation, cell: Tensor) -> tuple[Tensor, Tensor]:
         """By half: each model's Q [B, 4, 2, A], and the logging policy [B, 1, 2, A]."""
-        q, logits = torch.stack([network(seen) for network in self.networks], 2).split(1, 1)
-        logging = masked_log_softmax(logits, seen.allowed[:, None, None]).exp()
-        return torch.cat([q, self.plain_models(seen, cell)], 1), logging.clamp(min=1e-12)
+        q, logits = torch.stack([network(seen) for network in self.networks], 2).unbind(1)
+        logging = masked_softmax(logits, seen.allowed.unsqueeze(1)).clamp(min=1e-12)
+        return torch.stack([q, *self.plain_models(seen, cell)], 1), logging.unsqueeze(1)
 
     def judge(self, seen: Observation, cell: Tensor, caution: float) -> tuple[Tensor, Tensor, Tensor]:
         """[B, A] each: Q, a lower bound on the advantage, and the logging policy."""
-        q, logging = (both.mean(2, keepdim=True) for both in self.opinions(seen, cell))
+        q, logging = (torch.lerp(*both.split(1, 2), 0.5) for both in self.opinions(seen, cell))
         value, advantage, logging = (x.squeeze(1) for x in (*self.stack(q, logging), logging.squeeze(1)))
         return value + advantage, advantage - caution * self.scales.error / logging.sqrt(), logging
 

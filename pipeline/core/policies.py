@@ -17,6 +17,10 @@ def masked_log_softmax(logits: Tensor, allowed: Tensor) -> Tensor:  # [B, A]
     return torch.where(allowed, logits, _NEVER).log_softmax(-1)
 
 
+def masked_softmax(logits: Tensor, allowed: Tensor) -> Tensor:  # [B, A]
+    return torch.where(allowed, logits, _NEVER).softmax(-1)
+
+
 def best_allowed(values: Tensor, allowed: Tensor) -> Tensor:  # [B]; ties go to the lowest index
     return torch.where(allowed, values, -torch.inf).argmax(-1)
 
@@ -24,7 +28,7 @@ def best_allowed(values: Tensor, allowed: Tensor) -> Tensor:  # [B]; ties go to 
 def choose(values: Tensor, allowed: Tensor, temperature: float = 0.0) -> Tensor:  # [B, A] probabilities
     """Greedy over the allowed actions, or a softmax of `values / temperature`."""
     if temperature:
-        return masked_log_softmax(values / temperature, allowed).exp()
+        return masked_softmax(values / temperature, allowed)
     positions = torch.arange(values.shape[-1], device=values.device)
     return (positions == best_allowed(values, allowed).unsqueeze(-1)).float()
 

@@ -21,6 +21,7 @@ from pipeline.training.adam import AdamW
 from pipeline.training.graphs import alone, average, run_and_capture, run_eagerly
 from pipeline.training.pool import Pool
 from pipeline.training.samplers import Sampler, sampler_for
+from pipeline.training.tape import CAN_REPLAY, Tape
 
 CHUNK = 10  # Steps that share one draw of indices, one learning rate and one CUDA graph.
 _FIRST_LOOK_BYTES = 8 << 20
@@ -56,7 +57,10 @@ class Learner:
         self.algorithm, self.schedule, self.device = algorithm.to(device).train(), schedule, device
         self.parallel, self.step = parallel, 0
         # A phase that splits its batch may take thousands of steps in a chunk: too many for a graph.
-        self.capture = capture and device.type == "cuda" and not any(phase.split for phase in algorithm.phases)
+        capture = capture and not any(phase.split for phase in algorithm.phases)
+        self.capture = capture and device.type == "cuda"
+        # CUDA refuses a loss that reads a value. A tape would not notice, so it is only for our own, which are tested.
+        self._taped = capture and device.type == "cpu" and CAN_REPLAY and algorithm.__module__.startswith("pipeline.")
         self._paces = torch.tensor([phase.pace for phase in algorithm.phases], dtype=torch.float32, device=device)
         self.learning_rates = self._paces * algorithm.settings.learning_rate
         self.optimizers = [
@@ -74,6 +78,7 @@ class Learner:
     def use(self, pool: Pool | None) -> None:
         self._sampler: Sampler | None = None
         self._replays: dict[tuple[bool, ...], Callable[[], None]] = {}  # A graph holds its pool's addresses.
+        self._tapes: dict[tuple[bool, ...], Tape] = {}
         if pool is not None:
             self._sampler = sampler_for(self.algorithm, pool, self.schedule.discounting)
             require(self._sampler.size > 0, "a worker's share of the logs holds no finished episode to learn from.")
@@ -95,10 +100,11 @@ class Learner:
             steps = range(self.step, min(self.step + CHUNK, self.schedule.steps))
             self._prepare_chunk()
             program = partial(self._chunk, steps)
-            pattern = tuple(when(step) for step in steps for when in self._timings)
-            if not self.capture:
+            if self._taped:
+                self._play(steps)
+            elif not self.capture:
                 run_eagerly(program)
-            elif pattern in self._replays:
+            elif (pattern := self._pattern(steps)) in self._replays:
                 self._replays[pattern]()
             else:
                 self._replays[pattern] = run_and_capture(program)
@@ -160,7 +166,7 @@ class Learner:
         with _frozen(self._bystanders[phase.name]):
             terms = (yield from terms_of(phase, batch)) if self.parallel else alone(terms_of(phase, batch))
         parameters = optimizer.parameters
-        gradients = torch.autograd.grad(terms["loss"], parameters, materialize_grads=True)
+        gradients = torch.autograd.grad(terms["loss"], parameters, self._one, materialize_grads=True)
         if self.parallel:
             flat = torch.cat([gradient.flatten() for gradient in gradients])
             yield flat
@@ -187,11 +193,23 @@ class Learner:
         remaining = (1 + math.cos(math.pi * self.step / self.schedule.steps)) / 2
         torch.mul(self._paces, self.algorithm.settings.learning_rate * remaining, out=self.learning_rates)
 
-    def _chunk(self, steps: range) -> Iterator[Tensor]:
+    def _pattern(self, steps: Iterable[int]) -> tuple[bool, ...]:
+        """Steps with the same pattern do the same work."""
+        return tuple(when(step) for step in steps for when in self._timings)
+
+    def _batches(self, steps: range) -> Iterator[tuple[int, Any]]:
         assert self._sampler
-        batches = self._sampler.batches(self._index[: len(steps)], self._noise[: len(steps)])
-        for step, batch in zip(steps, batches, strict=True):
+        return zip(steps, self._sampler.batches(self._index[: len(steps)], self._noise[: len(steps)]), strict=True)
+
+    def _chunk(self, steps: range) -> Iterator[Tensor]:
+        for step, batch in self._batches(steps):
             yield from self.update(batch, step)
+
+    def _play(self, steps: range) -> None:
+        for step, batch in self._batches(steps):
+            if (pattern := self._pattern([step])) not in self._tapes:
+                self._tapes[pattern] = Tape(partial(self.update, step=step), batch)
+            self._tapes[pattern](batch)
 
 
 def terms_of(phase: Phase, batch: Any) -> Generator[Tensor, None, dict[str, Tensor]]:
