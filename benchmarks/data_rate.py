@@ -50,7 +50,8 @@ def compare_reading(folder):
 
     from pipeline.config import load_config
     from pipeline.core.transitions import Discounting
-    from pipeline.stages.preprocess import dataset_folder, preprocess, stored_dataset
+    from pipeline.data.files import dataset_folder
+    from pipeline.stages.preprocess import preprocess, stored_dataset
     from pipeline.training.pool import Pool, describe
     from pipeline.training.samplers import TransitionSampler
     from pipeline.training.shard import Shard

@@ -17,6 +17,7 @@ from pipeline import driver
 from pipeline.algorithms import ALGORITHMS
 from pipeline.config import load_config
 from pipeline.core import linear
+from pipeline.data.launch import Launch
 from pipeline.data.spark import spark_session
 from pipeline.rollouts import Rollouts
 from pipeline.stages.simulate import mean_return
@@ -171,5 +172,5 @@ def pixels(folder):
 if __name__ == "__main__":
     task = globals()[sys.argv[1]]
     place = Path(sys.argv[2] if sys.argv[2:] else ROOT / "runs" / sys.argv[1]).absolute()
-    with nullcontext() if task in (known, precision, transforms) else spark_session(place / "spark.log"):
+    with nullcontext() if task in (known, precision, transforms) else spark_session(Launch(place / "spark.log")):
         task(place)

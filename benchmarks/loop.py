@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 import pipeline
 from benchmarks import problems
 from benchmarks.as_logs import gap_closed, served, write_logs
+from pipeline.data.launch import Launch
 from pipeline.data.spark import spark_session
 
 NIGHTS, EPISODES = 10, 20_000
@@ -49,7 +50,7 @@ def nights(world, window, seed, folder):
 
 
 def run(problem=None, *seeds):
-    with tempfile.TemporaryDirectory() as scratch, spark_session(Path(scratch, "spark.log")):
+    with tempfile.TemporaryDirectory() as scratch, spark_session(Launch(Path(scratch, "spark.log"))):
         for name in [problem] if problem else PROBLEMS:
             for seed in map(int, seeds or range(3)):
                 with tempfile.TemporaryDirectory() as folder:

@@ -16,6 +16,7 @@ import pipeline
 from benchmarks import problems, simulated
 from benchmarks.as_logs import gap_closed, served, write_logs
 from benchmarks.peers import run_peer
+from pipeline.data.launch import Launch
 from pipeline.data.spark import spark_session
 from pipeline.schema import Ending
 
@@ -104,7 +105,7 @@ def measure(run, names):
 def main(side, *names):
     if side == "d3rlpy":
         return measure(theirs, names)
-    with tempfile.TemporaryDirectory() as scratch, spark_session(Path(scratch, "spark.log")):
+    with tempfile.TemporaryDirectory() as scratch, spark_session(Launch(Path(scratch, "spark.log"))):
         measure(ours, names)
 
 

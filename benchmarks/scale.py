@@ -15,6 +15,7 @@ from benchmarks import machine, problems
 from benchmarks.as_logs import gap_closed, served, write_logs
 from pipeline import driver
 from pipeline.config import load_config
+from pipeline.data.launch import Launch
 from pipeline.data.spark import spark_session
 
 MILLION = 1_000_000
@@ -37,7 +38,7 @@ def sizes(*millions):
 def rotating():
     """ICU-Sepsis takes about 100 MB in a pool."""
     world = problems.sepsis()
-    with tempfile.TemporaryDirectory() as folder, spark_session(Path(folder, "spark.log")):
+    with tempfile.TemporaryDirectory() as folder, spark_session(Launch(Path(folder, "spark.log"))):
         logs = write_logs(world.draw(50_000, 0), path := Path(folder, "logs.parquet"))
         for pool_mb, order in ((2048, "episode"), (16, "step"), (16, "action")):
             pd.read_parquet(path).sort_values(order).to_parquet(path)

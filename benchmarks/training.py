@@ -8,7 +8,7 @@ import torch
 from benchmarks.problems import Tabular
 from pipeline.config.learning import Candidate
 from pipeline.core.transitions import Discounting
-from pipeline.export.graph import ServedPolicy
+from pipeline.export.graph import ServedPolicies
 from pipeline.export.model import in_scaled_units
 from pipeline.schema import Picture
 from pipeline.training.learner import Learner, Schedule, build
@@ -31,7 +31,7 @@ def learner_for(algorithm, rows, layout, gamma, *, steps, batch_size, seed=0, de
 @torch.no_grad()
 def true_value(world, algorithm, layout):
     """Of the policy as it would be served."""
-    served = ServedPolicy(algorithm, layout).eval()
+    served = ServedPolicies(algorithm, layout, [algorithm.settings]).eval()
     if not isinstance(world, Tabular):
         return world.value(lambda state: in_scaled_units(served(torch.tensor(state))[0].numpy(), layout), 20_000)
     states = world.states(np.arange(len(world.start)))

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -39,9 +40,7 @@ def _load(config: Path, overrides: list[str] | None) -> "Config":
 
 def _drive(action: str, config: Path, overrides: list[str] | None, *arguments: object) -> dict[str, Any]:
     loaded = _load(config, overrides)  # First, so that a mistake in it is reported before the stack is imported.
-    from pipeline import driver
-
-    return dict(getattr(driver, action)(loaded, *arguments))
+    return dict(resolve_name(f"pipeline.{action}")(loaded, *arguments))
 
 
 def _and(overrides: list[str] | None, settings: dict[str, str | None]) -> list[str]:
@@ -51,7 +50,7 @@ def _and(overrides: list[str] | None, settings: dict[str, str | None]) -> list[s
 
 def _up_to(stage: str) -> Any:
     def command(config: ConfigFile, overrides: Overrides = None, date: Date = None, as_json: AsJson = False) -> None:
-        show(lambda: _drive("run", config, _and(overrides, {"date": date}), stage), as_json)
+        show(lambda: _drive("driver:run", config, _and(overrides, {"date": date}), stage), as_json)
 
     return command
 
@@ -143,7 +142,7 @@ def predict(
             ]
         except RequestError as error:
             raise InputError(str(error)) from None
-    if records and not decider.layout.get("dsjson") and (lacking := decider.lacking(records)):
+    if records and (lacking := decider.lacking(records)):
         print(f"warning: these are in no request, and so count as missing: {', '.join(lacking[:20])}", file=sys.stderr)
     sys.stdout.writelines(lines)
 
@@ -156,19 +155,19 @@ def approve(
     as_json: AsJson = False,
 ) -> None:
     """Make the challenger champion, unless the champion has changed since it was judged."""
-    show(lambda: _drive("approve", config, overrides, version), as_json)
+    show(lambda: _drive("oversight:approve", config, overrides, version), as_json)
 
 
 @app.command()
 def rollback(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Go back to the previous champion. The model that is rolled back is not promoted again."""
-    show(lambda: _drive("rollback", config, overrides), as_json)
+    show(lambda: _drive("oversight:rollback", config, overrides), as_json)
 
 
 @app.command()
 def status(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Show the champion, whether each has delivered, and how the latest runs ended."""
-    show(lambda: _drive("status", config, overrides), as_json)
+    show(lambda: _drive("oversight:status", config, overrides), as_json)
 
 
 @app.command()

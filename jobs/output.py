@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
-from pipeline.errors import Blocked, PipelineError
-from pipeline.processes import interruptible
+from pipeline.errors import Blocked, PipelineError, interruptible
 from pipeline.secrets import redact
 
 

@@ -2,7 +2,8 @@
 
 import difflib
 import pkgutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -29,6 +30,20 @@ class Damaged(PipelineError):
 def require(holds: bool, message: str) -> None:
     if not holds:
         raise InputError(message)
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Ctrl-C stays Ctrl-C, even if a library then fails to tidy up and raises something else."""
+    try:
+        yield
+    except Exception as error:
+        earlier = error.__context__
+        while earlier and not isinstance(earlier, KeyboardInterrupt):
+            earlier = earlier.__context__
+        if earlier:
+            raise KeyboardInterrupt from None
+        raise
 
 
 def is_full_disk(error: BaseException) -> bool:

@@ -46,20 +46,6 @@ def _has(process: psutil.Process, variable: str, mark: str) -> bool:
 
 
 @contextmanager
-def interruptible() -> Iterator[None]:
-    """Ctrl-C stays Ctrl-C, even if a library then fails to tidy up and raises something else."""
-    try:
-        yield
-    except Exception as error:
-        earlier = error.__context__
-        while earlier and not isinstance(earlier, KeyboardInterrupt):
-            earlier = earlier.__context__
-        if earlier:
-            raise KeyboardInterrupt from None
-        raise
-
-
-@contextmanager
 def own_signals(on_interrupt: signal.Handlers | None = None) -> Iterator[None]:
     """Undo the signal handlers that Spark and Ray install. Ray Train's answers Ctrl-C with exit status 0."""
     main = threading.current_thread() is threading.main_thread()

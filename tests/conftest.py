@@ -26,9 +26,10 @@ def own_tracking(monkeypatch):
 @pytest.fixture(scope="session")
 def spark(tmp_path_factory):
     """One real Spark for all tests. The pipeline borrows a session that is already running."""
+    from pipeline.data.launch import Launch
     from pipeline.data.spark import spark_session
 
-    with spark_session(tmp_path_factory.mktemp("spark") / "spark.log") as session:
+    with spark_session(Launch(tmp_path_factory.mktemp("spark") / "spark.log")) as session:
         yield session
 
 

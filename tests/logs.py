@@ -4,8 +4,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.config import load_config
+from pipeline.data.files import dataset_folder
 from pipeline.schema import Rows
-from pipeline.stages.preprocess import dataset_folder, preprocess, stored_dataset
+from pipeline.stages.preprocess import preprocess, stored_dataset
 from tests.support import write_lines
 
 MAPPING = {"episode": "e", "order": "t", "state": "s", "action": "a", "reward": "r", "terminal": "done"}

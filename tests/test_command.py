@@ -19,7 +19,7 @@ import pytest
 import requests
 
 from pipeline.demo import simulator
-from pipeline.processes import interruptible
+from pipeline.errors import interruptible
 from tests.servers import free_port, in_chromium, listening, running, until
 from tests.support import POLICYLOOP, close, marked, policyloop
 

@@ -12,7 +12,7 @@ import mlflow
 import numpy as np
 import pytest
 
-from pipeline import driver
+from pipeline import oversight
 from pipeline.config import load_config
 from pipeline.storage import read_json
 from tests.outcomes import assert_same_run, files_holding
@@ -124,7 +124,7 @@ def test_mlflow_goes_down_during_training(story):
         assert story.progress()["step"] < STEPS
         assert process.wait() == 1
     assert story.progress()["step"] == STEPS and story.file("candidates/**/policy.onnx")
-    status = driver.status(load_config(story.config))
+    status = oversight.status(load_config(story.config))
     assert status["champion"] is None and "cannot use MLflow" in status["runs"][0]["reason"]
 
 
@@ -167,6 +167,6 @@ def test_it_ends_as_an_undisturbed_run_does(story):
     assert_same_run(finished, undisturbed, story.client)
     runs = story.client.search_runs([story.client.get_run(finished["run_id"]).info.experiment_id])
     assert [run.info.status for run in runs] == ["FINISHED"] * 2
-    history = driver.status(load_config(story.config))["runs"]
+    history = oversight.status(load_config(story.config))["runs"]
     assert [run["outcome"] for run in history[:6]] == ["promoted", "killed", "failed", "killed", "failed", "killed"]
     assert files_holding(story.folder, PASSWORD) == [story.config]

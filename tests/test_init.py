@@ -7,12 +7,13 @@ import pytest
 
 from benchmarks.problems import DATA
 from pipeline.config import load_config
+from pipeline.data.files import dataset_folder
 from pipeline.data.summary import describe
 from pipeline.errors import InputError
 from pipeline.serving.dsjson import from_dsjson
 from pipeline.serving.records import Reader
 from pipeline.stages.init import init
-from pipeline.stages.preprocess import dataset_folder, preprocess
+from pipeline.stages.preprocess import preprocess
 from tests.logs import everything
 from tests.support import close, needs_data, write_lines
 

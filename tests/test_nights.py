@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from petastorm import make_batch_reader
 
+from pipeline.data.files import dataset_folder
 from pipeline.errors import Blocked, Damaged, InputError
 from pipeline.schema import Ending
-from pipeline.stages.preprocess import dataset_folder, stored_dataset
+from pipeline.stages.preprocess import stored_dataset
 from tests.logs import BANDIT, build, config_for, everything, step, write_parquet
 from tests.support import close, write_lines
 

@@ -10,7 +10,7 @@ import pytest
 
 import pipeline
 from benchmarks import problems
-from pipeline import driver
+from pipeline import driver, oversight
 from pipeline.config import load_config
 from pipeline.demo import simulator
 from pipeline.demo.run import served_policy
@@ -65,8 +65,8 @@ def test_nights_of_approval_promotion_and_repeats(tmp_path):
     )
     assert first["seconds"] == {"preprocess": 0, "train": 0, "evaluate": 0}
     with pytest.raises(InputError, match="version 1 is awaiting approval"):
-        driver.approve(config, 2)
-    assert driver.approve(config, 1)["champion"]["candidate"] == "careful"
+        oversight.approve(config, 2)
+    assert oversight.approve(config, 1)["champion"]["candidate"] == "careful"
     assert driver.run(config)["outcome"] == "unchanged"
 
     waiting = driver.run(notifications(tmp_path, "promote.approval=manual"))
@@ -77,7 +77,7 @@ def test_nights_of_approval_promotion_and_repeats(tmp_path):
     promoted = driver.run(notifications(tmp_path))
     assert (promoted["outcome"], promoted["promoted"], promoted["champion"]["version"]) == ("promoted", True, 3)
     with pytest.raises(InputError, match="the champion has changed"):
-        driver.approve(config, 2)
+        oversight.approve(config, 2)
     again = driver.run(notifications(tmp_path, "promote.approval=manual"))  # As that message advises.
     assert (again["outcome"], again["champion"]["version"]) == ("no_gain", 3)
     assert "acts exactly as the incumbent" in again["reason"]

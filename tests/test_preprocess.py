@@ -17,10 +17,11 @@ from benchmarks.problems import DATA
 from pipeline.config import load_config
 from pipeline.core.transitions import Discounting, transitions
 from pipeline.data import writer
+from pipeline.data.files import dataset_folder
 from pipeline.errors import InputError
 from pipeline.schema import Ending
 from pipeline.serving.records import Reader
-from pipeline.stages.preprocess import dataset_folder, preprocess
+from pipeline.stages.preprocess import preprocess
 from tests import logs as logs_for_tests
 from tests.logs import everything, step
 from tests.support import close, needs_data

@@ -20,13 +20,14 @@ from pipeline import driver
 from pipeline.algorithms import ALGORITHMS
 from pipeline.cluster.workers import Cluster
 from pipeline.config import load_config
+from pipeline.data.files import dataset_folder
 from pipeline.errors import InputError
 from pipeline.rollouts import load_rl_module
 from pipeline.serving.decider import Decider, policy_folder
 from pipeline.serving.pictures import png
 from pipeline.serving.values import RequestError
 from pipeline.stages.plan import plan
-from pipeline.stages.preprocess import dataset_folder, preprocess
+from pipeline.stages.preprocess import preprocess
 from pipeline.stages.train import learn
 from tests.support import close, needs_data, policyloop, write_lines
 

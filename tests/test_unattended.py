@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from pipeline import driver
+from pipeline import driver, oversight
 from pipeline.config import load_config
 from pipeline.errors import InputError
 from pipeline.report.summary import print_summary
@@ -82,7 +82,7 @@ def test_a_night_promotes_and_its_repeat_does_nothing(shop):
         ("2025-03-02", "unchanged", 1),
     ]
     with pytest.raises(InputError, match="is the first champion"):
-        driver.rollback(shop.config())
+        oversight.rollback(shop.config())
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_a_shortfall_is_flagged_and_old_nights_are_cleared(shop, capsys, tmp_pat
     shop.log(5, second, version, chance=CHANCE / 2)
     logs = sorted(shop.folder.glob("logs/*/*"))
     result = shop.night(5, "nightly.keep=2")
-    status = driver.status(shop.config())
+    status = oversight.status(shop.config())
     assert status["delivered"] == result["delivered"] and status["champion"] == result["champion"]
     flagged = {past["version"]: past for past in status["delivered"] if past["shortfall"]}
     assert list(flagged) == shop.heard[-1]["shortfalls"] == [2]

@@ -1,6 +1,6 @@
 """What an algorithm declares, so that the one learner can train it. docs/algorithms.md has a worked example."""
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -156,6 +156,14 @@ class Algorithm(nn.Module):
     def policy(self, seen: Observation) -> Tensor:
         """Probabilities [B, A], or a Gaussian's mean and standard deviation [B, 2, C]. No exploration."""
         raise NotImplementedError
+
+    def policy_for_each(self, seen: Observation, servings: Sequence[Any]) -> list[Tensor]:
+        """`policy` under each of these settings, which differ only in `serving_only`. Override it to share work."""
+        own, found = self.settings, []
+        for self.settings in servings:
+            found.append(self.policy(seen))
+        self.settings = own
+        return found
 
     def predicted_outcomes(self, seen: Observation) -> Tensor | None:
         """[B, 1 + M, A] one-step reward and metrics, in the logs' units, to export beside the policy."""

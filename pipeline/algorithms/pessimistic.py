@@ -4,6 +4,7 @@ Q is fitted apart on two halves of the rows. Their disagreement gives the standa
 marked down, the more so the more seldom it is logged. One fit serves a policy for any `caution` and `temperature`.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -72,7 +73,8 @@ class Pessimistic(Algorithm):
         q, logits = torch.cat(outputs).unbind(1)
         plain = torch.stack([pick(model, batch.action) for model in self.plain_models(batch.now, batch.note)], 1)
         q = torch.column_stack([pick(q, batch.action), of_own_half(plain)])
-        error = (q - self.target(batch).unsqueeze(1)).square().mean(0).sum()
+        self._target = self.target(batch)  # The stack's too.
+        error = (q - self._target.unsqueeze(1)).square().mean(0).sum()
         prior = _PRIOR_ROWS / 2 * self.table.own.square().sum() / self.problem.transitions
         rivals = batch.now.allowed
         if self.problem.items:  # A new item was not passed over, so it is taken to be as likely as those like it.
@@ -87,14 +89,14 @@ class Pessimistic(Algorithm):
         advantage = pick(advantage, batch.action)
         yield from self.scales.measure(advantage, pick(logging, batch.action).mean((1, 2)))
         prior = self.stack.credulity / self.problem.transitions
-        return td_loss(of_other_half(value.squeeze(2) + advantage), self.target(batch)) + prior
+        return td_loss(of_other_half(value.squeeze(2) + advantage), self._target) + prior
 
     @torch.no_grad()
     def target(self, batch: Batch) -> Tensor:
         if self.problem.horizon == 1:
             return batch.reward
-        q, bound, _ = self.judge(batch.next, batch.next_note, caution=1.0)
-        return batch.reward + batch.discount * greedy_value(bound, q, batch.next.allowed)
+        q, advantage, error, _ = self.judge(batch.next, batch.next_note)
+        return batch.reward + batch.discount * greedy_value(advantage - error, q, batch.next.allowed)
 
     def plain_models(self, seen: Observation, cell: Tensor) -> list[Tensor]:  # [B, 2, A] each
         # Unless each row has its own candidates, one row does for all.
@@ -108,17 +110,23 @@ class Pessimistic(Algorithm):
         logging = masked_softmax(logits, seen.allowed.unsqueeze(1)).clamp(min=1e-12)
         return torch.stack([q, *self.plain_models(seen, cell)], 1), logging.unsqueeze(1)
 
-    def judge(self, seen: Observation, cell: Tensor, caution: float) -> tuple[Tensor, Tensor, Tensor]:
-        """[B, A] each: Q, a lower bound on the advantage, and the logging policy."""
-        q, logging = (torch.lerp(*both.split(1, 2), 0.5) for both in self.opinions(seen, cell))
+    def judge(self, seen: Observation, cell: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """[B, A] each: Q, the advantage, its standard error, and the logging policy."""
+        q, logging = (both[:, :, :1].lerp(both[:, :, 1:], 0.5) for both in self.opinions(seen, cell))
         value, advantage, logging = (x.squeeze(1) for x in (*self.stack(q, logging), logging.squeeze(1)))
-        return value + advantage, advantage - caution * self.scales.error / logging.sqrt(), logging
+        return value + advantage, advantage, self.scales.error / logging.sqrt(), logging
+
+    def policy_for_each(self, seen: Observation, servings: Sequence[PessimisticSettings]) -> list[Tensor]:
+        _, advantage, error, logging = self.judge(seen, self.note(seen))
+        found, spread = [], self.scales.spread
+        for each in servings:
+            bound = advantage - each.caution * error
+            tilted = choose(bound / spread + each.temperature * logging.log(), seen.allowed, each.temperature)
+            found.append((1 - each.stay) * tilted + each.stay * logging * seen.allowed)
+        return found
 
     def policy(self, seen: Observation) -> Tensor:
-        _, bound, logging = self.judge(seen, self.note(seen), self.settings.caution)
-        temperature = self.settings.temperature
-        tilted = choose(bound / self.scales.spread + temperature * logging.log(), seen.allowed, temperature)
-        return (1 - self.settings.stay) * tilted + self.settings.stay * logging * seen.allowed
+        return self.policy_for_each(seen, [self.settings])[0]
 
 
 class ContinuousPessimistic(Algorithm):

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -16,11 +16,12 @@ from pydantic import (
     model_validator,
 )
 
-from pipeline.algorithms import ALGORITHMS
-from pipeline.algorithms.base import Algorithm, Settings
 from pipeline.config.section import Duration, Name, Section, Share, refuse_unknown
 from pipeline.errors import InputError, imported, require, suggestion
 from pipeline.schema import ActionKind
+
+if TYPE_CHECKING:  # Torch takes a second to import, and only a config that names candidates needs it.
+    from pipeline.algorithms.base import Algorithm, Settings
 
 MAX_GRID = 64
 NEEDS_PROPENSITIES = (
@@ -40,7 +41,10 @@ class Candidate(Section):
     gamma: float | None = Field(None, ge=0, le=1)
 
     @property
-    def forms(self) -> tuple[type[Algorithm], ...]:
+    def forms(self) -> tuple[type["Algorithm"], ...]:
+        from pipeline.algorithms import ALGORITHMS
+        from pipeline.algorithms.base import Algorithm
+
         if ":" in self.algorithm:
             own = imported(self.algorithm)
             require(
@@ -54,16 +58,18 @@ class Candidate(Section):
         return ALGORITHMS[self.algorithm]
 
     @property
-    def settings(self) -> Settings:
+    def settings(self) -> "Settings":
         declared, given = self.forms[0].Settings, self.model_extra or {}
         refuse_unknown(given, [*Candidate.model_fields, *(f.name for f in dataclasses.fields(declared))])
         return TypeAdapter(declared).validate_python(given)
 
-    def implementation(self, kinds: Sequence[ActionKind]) -> type[Algorithm]:
+    def implementation(self, kinds: Sequence[ActionKind]) -> type["Algorithm"]:
         """Its form for one of these kinds of action."""
         for form in self.forms:
             if set(form.kinds) & set(kinds):
                 return form
+        from pipeline.algorithms import ALGORITHMS
+
         fitting = [name for name, forms in ALGORITHMS.items() if any(kinds[0] in form.kinds for form in forms)]
         raise InputError(
             f"candidate {self.name!r}: {self.algorithm} cannot learn "

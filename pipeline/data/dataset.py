@@ -10,6 +10,7 @@ from pipeline.config.logs import Logs
 from pipeline.data.actions import declared_bounds
 from pipeline.data.decisions import completed, read_decisions
 from pipeline.data.files import log_files, no_logs
+from pipeline.data.index import Note
 from pipeline.data.items import Items, read_items
 from pipeline.data.merging import merged_layout
 from pipeline.data.nights import Night, build_night
@@ -23,9 +24,9 @@ from pipeline.schema import Layout, Manifest
 from pipeline.storage import Location, atomically, remove
 
 
-def build(spark: SparkSession, config: Config, folder: Location) -> Manifest:
+def build(spark: SparkSession, config: Config, folder: Location, note: Note) -> Manifest:
     items, nightly = read_items(spark, config), bool(config.logs.time)
-    night = build_night(spark, config, items) if nightly else _build_whole(spark, config, items, folder)
+    night = build_night(spark, config, items, note) if nightly else _build_whole(spark, config, items, folder)
     segments = list(night.segments.values())
     tally = Tally.total(segment.tally for segment in segments)
     _set_aside(night.segments, tally, config.logs.max_rejected, config.output / "rejected" / folder.name)

@@ -25,6 +25,7 @@ from pipeline.storage import Location, key_of, read_json, remove, write_json
 
 DAY = 86_400_000_000  # In microseconds.
 Read = Callable[[Sequence[File]], DataFrame]
+Note = Callable[[Iterable[Location]], None]  # Is told of folders before they are made.
 
 
 class Span(NamedTuple):
@@ -45,7 +46,9 @@ class _Batch:
 class Index:
     """`key` is the setting that holds the source, and `identity` the column of its episodes, if they matter."""
 
-    def __init__(self, spark: SparkSession, config: Config, key: str, read: Read, identity: str | None = None) -> None:
+    def __init__(
+        self, spark: SparkSession, config: Config, key: str, read: Read, note: Note, identity: str | None = None
+    ) -> None:
         self.spark, self.source, self.key, self.identity = spark, config.logs.sources[key], key, identity
         self.files = versions(config, key)
         sql = " ".join([*self.source.derive.values(), self.source.where or ""])
@@ -58,6 +61,7 @@ class Index:
         self.batches = {folder: batch for folder in sorted(root.glob(f"{prefix}-*")) if (batch := self._stored(folder))}
         if new := [file for file, mark in self.marks.items() if mark not in self.spans]:
             folder = root / f"{prefix}-{key_of(new)}"
+            note([folder])
             try:
                 self.batches[folder] = self._add(read(new), new, folder)
             except InputError:  # The new files may only lack a column, or not show how their dates are spelled.

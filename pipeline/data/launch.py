@@ -6,10 +6,12 @@ import shutil
 import socket
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, Self
 
 import psutil
 import pyspark
@@ -19,8 +21,10 @@ from pyspark.errors import PySparkException, PySparkRuntimeError
 from pyspark.java_gateway import launch_gateway
 from pyspark.sql import SparkSession
 
+from pipeline.config import Config
+from pipeline.data.files import log_files
 from pipeline.errors import InputError, PipelineError, require
-from pipeline.processes import environment, no_survivors, own_signals
+from pipeline.processes import environment, no_survivors
 from pipeline.storage import Location
 
 _JAVA = "-XX:+IgnoreUnrecognizedVMOptions -XX:+UseParallelGC -XX:-UsePerfData -XX:+UseTransparentHugePages"
@@ -30,6 +34,8 @@ _PATIENT_COMPILER = (
     "-XX:Tier4InvocationThreshold=100000 -XX:Tier4MinInvocationThreshold=12000 "
     "-XX:Tier4CompileThreshold=300000 -XX:Tier4BackEdgeThreshold=800000"
 )
+_SMALL_LOGS = 64 << 20
+_STARTING_SECONDS = 15
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -52,65 +58,112 @@ def _log_file(log: Location, scratch: str) -> Iterator[IO[bytes]]:
             log.write_bytes(local.read_bytes())
 
 
-@contextmanager
-def started(log: Location, master: str | None, settings: Mapping[str, str], small: bool) -> Iterator[SparkSession]:
+class Launch(ExitStack):
+    """A Spark of our own. It starts in the background, since that takes seconds. Once closed, it may start again."""
+
+    def __init__(
+        self, log: Location, master: str | None = None, settings: Mapping[str, str] = {}, *, small: bool = True
+    ) -> None:
+        super().__init__()
+        self.log, self.master, self.settings, self.small = log, master, settings, small
+        self._starting: Future[SparkSession] | None = None
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        small = bool(config.logs.path) and sum(file.size for file in log_files(config.logs)) < _SMALL_LOGS
+        log = config.output / "diagnostics" / "spark.log"
+        return cls(log, config.cluster.spark, config.cluster.spark_conf, small=small)
+
+    def begin(self) -> None:
+        """It does nothing if the caller has a Spark already."""
+        if self._starting or SparkSession._instantiatedSession or "PYSPARK_GATEWAY_PORT" in os.environ:
+            return
+        _check_java()
+        _check_reachable(self.master or "")
+        scratch = self.enter_context(tempfile.TemporaryDirectory())
+        output = self.enter_context(_log_file(self.log, scratch))
+        self.callback(self._forget)
+        thread, mark = self.enter_context(ThreadPoolExecutor(1)), self.enter_context(no_survivors())
+        conf, variables = _configured(self.master, self.settings, scratch, small=self.small)
+        self.enter_context(environment(**variables))
+        process = {"stdout": output, "stderr": output}
+        with environment(**mark):
+            self._starting = starting = thread.submit(self._start, conf, process)
+            self.callback(_stop, starting)
+            while "env" not in process and not starting.done():  # PySpark puts its copy of the environment there.
+                time.sleep(0.001)
+
+    def session(self) -> SparkSession:
+        self.begin()
+        if self._starting:
+            return self._starting.result()
+        if not SparkContext._active_spark_context:  # Under spark-submit.
+            SparkSession.builder.config(map=dict(self.settings)).getOrCreate()
+        return SparkSession._instantiatedSession or SparkSession.builder.getOrCreate()
+
+    def _start(self, conf: SparkConf, process: dict[str, Any]) -> SparkSession:
+        try:
+            gateway = launch_gateway(conf, popen_kwargs=process)
+            return SparkSession(SparkContext(conf=conf.setAll(list(self.settings.items())), gateway=gateway))
+        except PySparkRuntimeError:
+            raise InputError(f"Spark's Java process did not start; it needs Java 17 or 21. See {self.log}.") from None
+        except (Py4JJavaError, PySparkException) as error:
+            cause = str(getattr(error, "java_exception", error)).splitlines()[0]
+            raise InputError(f"Spark did not start: {cause}. Check cluster.spark and cluster.spark_conf.") from None
+
+    def _forget(self) -> None:
+        """PySpark would otherwise reuse the dead JVM in a later session."""
+        if gateway := SparkContext._gateway:
+            with suppress(Py4JError, OSError):
+                gateway.shutdown()
+        self._starting = SparkContext._gateway = SparkContext._jvm = SparkContext._active_spark_context = None
+        SparkSession._activeSession = SparkSession._instantiatedSession = None
+
+
+def _stop(starting: Future[SparkSession]) -> None:
+    """One that is still starting is given a while, since PySpark complains if it is killed then."""
+    with suppress(PipelineError, Py4JError, OSError):  # Ctrl-C may have broken the connection.
+        starting.result(_STARTING_SECONDS).stop()
+
+
+def _configured(
+    master: str | None, settings: Mapping[str, str], scratch: str, *, small: bool
+) -> tuple[SparkConf, dict[str, str]]:
+    """Also returns the environment that it needs."""
+    embedded = master is None or master.startswith("local")
+    options = f"{_JAVA} {_QUICK_COMPILER if small else _PATIENT_COMPILER} -Djava.io.tmpdir={scratch}"
+    python = sys.executable if embedded else os.environ.get("PYSPARK_PYTHON", sys.executable)
+    variables = {"PYSPARK_PYTHON": settings.get("spark.pyspark.python", python)}
+    conf = SparkConf(loadDefaults=False).setMaster(master or "local[*]").setAppName("policyloop")
+    if embedded:
+        # Hadoop looks this machine's name up, which would ask a name server if /etc/hosts lacks it.
+        hosts = Path(scratch, "hosts")
+        hosts.write_text(f"127.0.0.1 localhost {os.uname().nodename}\n")
+        options += f" -Djdk.net.hosts.file={hosts} -Darrow.enable_unsafe_memory_access=true"
+        conf.set("spark.shuffle.compress", "false")  # Floats do not shrink, and there is no network to spare.
+        variables |= {"SPARK_LOCAL_IP": "127.0.0.1", "SPARK_LOCAL_HOSTNAME": "localhost"}
+        if Path(pyspark.__file__).is_file():  # It is not in an archive.
+            shutil.copy(Path(__file__).with_name("daemon.py"), Path(scratch, "policyloop_daemon.py"))
+            variables["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), scratch]))
+            conf.set("spark.python.daemon.module", "policyloop_daemon")
+        conf.set("spark.sql.shuffle.partitions", str(2 * (os.cpu_count() or 1)))
+    conf.set("spark.driver.memory", f"{_heap_megabytes()}m")
+    conf.set("spark.driver.extraJavaOptions", options)
+    conf.set("spark.sql.warehouse.dir", scratch)
+    for feature in ("ui.enabled", "ui.showConsoleProgress", "python.sql.dataFrameDebugging.enabled"):
+        conf.set(f"spark.{feature}", "false")
+    # These go on Java's command line, where anyone can read them. The others may be secrets.
+    conf.setAll([item for item in settings.items() if item[0].startswith(("spark.driver.", "spark.jars"))])
+    return conf, variables
+
+
+def _check_java() -> None:
     home = os.environ.get("JAVA_HOME")
     require(
         shutil.which("java", path=f"{home}/bin" if home else None) is not None,
         f"Spark needs Java 17 or 21, and there is no java {f'in JAVA_HOME ({home})' if home else 'on PATH'}. "
         "Install one (on Debian or Ubuntu: apt install openjdk-17-jre-headless), or set JAVA_HOME.",
     )
-    embedded = master is None or master.startswith("local")
-    _check_reachable(master or "")
-    with ExitStack() as stack:
-        scratch, mark = stack.enter_context(tempfile.TemporaryDirectory()), stack.enter_context(no_survivors())
-        output = stack.enter_context(_log_file(log, scratch))
-        options = f"{_JAVA} {_QUICK_COMPILER if small else _PATIENT_COMPILER} -Djava.io.tmpdir={scratch}"
-        python = sys.executable if embedded else os.environ.get("PYSPARK_PYTHON", sys.executable)
-        variables = {"PYSPARK_PYTHON": settings.get("spark.pyspark.python", python)}
-        conf = SparkConf(loadDefaults=False).setMaster(master or "local[*]").setAppName("policyloop")
-        if embedded:
-            # Hadoop looks this machine's name up, which would ask a name server if /etc/hosts lacks it.
-            hosts = Path(scratch, "hosts")
-            hosts.write_text(f"127.0.0.1 localhost {os.uname().nodename}\n")
-            options += f" -Djdk.net.hosts.file={hosts} -Darrow.enable_unsafe_memory_access=true"
-            conf.set("spark.shuffle.compress", "false")  # Floats do not shrink, and there is no network to spare.
-            variables |= {"SPARK_LOCAL_IP": "127.0.0.1", "SPARK_LOCAL_HOSTNAME": "localhost"}
-            if Path(pyspark.__file__).is_file():  # It is not in an archive.
-                shutil.copy(Path(__file__).with_name("daemon.py"), Path(scratch, "policyloop_daemon.py"))
-                variables["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), scratch]))
-                conf.set("spark.python.daemon.module", "policyloop_daemon")
-            conf.set("spark.sql.shuffle.partitions", str(2 * (os.cpu_count() or 1)))
-        conf.set("spark.driver.memory", f"{_heap_megabytes()}m")
-        conf.set("spark.driver.extraJavaOptions", options)
-        conf.set("spark.sql.warehouse.dir", scratch)
-        for feature in ("ui.enabled", "ui.showConsoleProgress", "python.sql.dataFrameDebugging.enabled"):
-            conf.set(f"spark.{feature}", "false")
-        # These go on Java's command line, where anyone can read them. The others may be secrets.
-        conf.setAll([item for item in settings.items() if item[0].startswith(("spark.driver.", "spark.jars"))])
-        stack.enter_context(environment(**variables))
-        spark = gateway = None
-        try:
-            with environment(**mark):
-                gateway = launch_gateway(conf, popen_kwargs={"stdout": output, "stderr": output})
-            with own_signals():
-                spark = SparkSession(SparkContext(conf=conf.setAll(list(settings.items())), gateway=gateway))
-        except PySparkRuntimeError:
-            raise InputError(f"Spark's Java process did not start; it needs Java 17 or 21. See {log}.") from None
-        except (Py4JJavaError, PySparkException) as error:
-            cause = str(getattr(error, "java_exception", error)).splitlines()[0]
-            raise InputError(f"Spark did not start: {cause}. Check cluster.spark and cluster.spark_conf.") from None
-        else:
-            yield spark
-        finally:
-            with suppress(Py4JError, OSError):  # Ctrl-C may have broken the connection.
-                if spark:
-                    spark.stop()
-                if gateway:
-                    gateway.shutdown()
-            # PySpark would otherwise reuse the dead JVM in a later session.
-            SparkContext._gateway = SparkContext._jvm = SparkContext._active_spark_context = None
-            SparkSession._activeSession = SparkSession._instantiatedSession = None
 
 
 def _check_reachable(master: str) -> None:

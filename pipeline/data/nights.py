@@ -19,7 +19,7 @@ from pipeline.config.section import seconds
 from pipeline.data.decisions import completed, read_decisions
 from pipeline.data.files import no_logs, versions
 from pipeline.data.frames import small_table
-from pipeline.data.index import DAY, Index
+from pipeline.data.index import DAY, Index, Note
 from pipeline.data.items import Items
 from pipeline.data.merging import agree
 from pipeline.data.outcomes import OUTCOMES, read_outcomes, wait_of
@@ -51,18 +51,18 @@ class Night:
     pending_rows: int = 0
 
 
-def build_night(spark: SparkSession, config: Config, items: Items | None) -> Night:
-    return _Builder(spark, config, items).build()
+def build_night(spark: SparkSession, config: Config, items: Items | None, note: Note) -> Night:
+    return _Builder(spark, config, items, note).build()
 
 
 class _Builder:
-    def __init__(self, spark: SparkSession, config: Config, items: Items | None) -> None:
+    def __init__(self, spark: SparkSession, config: Config, items: Items | None, note: Note) -> None:
         self.spark, self.config, self.logs, self.items = spark, config, config.logs, items
-        self.identity = self.logs.episode or self.logs.id
-        self.index = Index(spark, config, "logs", partial(read_decisions, spark, self.logs), self.identity)
+        self.identity, self.note = self.logs.episode or self.logs.id, note
+        self.index = Index(spark, config, "logs", partial(read_decisions, spark, self.logs), note, self.identity)
         self.outcomes, self.wait = None, wait_of(self.logs)
         if self.logs.outcomes and self.wait is not None:
-            self.outcomes = Index(spark, config, OUTCOMES, partial(read_outcomes, spark, self.logs.outcomes))
+            self.outcomes = Index(spark, config, OUTCOMES, partial(read_outcomes, spark, self.logs.outcomes), note)
         self.start, self.end = self._window()
         self.until = min(self.end, self._settled())  # Later decisions are left out.
         spans = [self.index.spans[mark] for mark in self.index.overlapping(self.start, self.end)]
@@ -105,6 +105,7 @@ class _Builder:
         if placed is None or not any(plan.day != _UNDATED for plan in plans):
             raise no_logs(self.config, self._why_empty())
         segments = {plan.folder: segment for plan in plans if (segment := _stored(plan.folder))}
+        self.note(plan.folder for plan in plans)
         stale = [plan for plan in plans if plan.folder not in segments]
         try:
             segments |= self._write(placed, stale) if stale else {}

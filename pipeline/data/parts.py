@@ -1,4 +1,4 @@
-"""Sorted steps to Parquet files of one row group each. This runs on Spark's executors, which write the files."""
+"""Steps, grouped by part, to Parquet files of one row group each. This runs on Spark's executors."""
 
 import json
 import uuid
@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from pipeline.data.arrays import lengths, merged, unbundled
 from pipeline.data.episodes import Episodes, to_episodes
 from pipeline.data.limits import MAX_EPISODE_BYTES, MAX_EPISODE_ROWS
-from pipeline.data.rows import Columns, Recipe, to_columns
+from pipeline.data.rows import Columns, Raw, Recipe, to_columns
 from pipeline.data.tally import Tally, tally_part
 from pipeline.errors import require
 from pipeline.locations import locate
@@ -40,14 +41,16 @@ class Written(NamedTuple):
 
 def write_parts(batches: Iterable[pa.RecordBatch], recipe: Recipe, slots: Sequence[Slot]) -> Iterator[Written | None]:
     """None if a list is longer than the recipe presumes."""
-    for index, pieces in groupby(_pieces(batches, recipe), lambda piece: piece["slot"][0].as_py()):
+    for index, pieces in groupby(_pieces(batches), lambda piece: piece["slot"][0].as_py()):
         slot = slots[index]
-        raw = merged(list(pieces))
+        raw = merged(_held(pieces, recipe))
         state = unbundled(raw["state"], recipe.state)
         if any(lengths(state[path]).max() > length for path, length in recipe.presumed.items()):
             yield None
             return
-        found = to_episodes(*to_columns(raw, recipe), recipe)
+        order = _in_order(raw)
+        columns, checks = ({name: each[order] for name, each in found.items()} for found in to_columns(raw, recipe))
+        found = to_episodes(columns, checks, recipe)
         accepted = _accepted(found)
         tally, part = tally_part(found, accepted, recipe.layout, slot.heldout), None
         if counts := tally["counts"] if len(accepted["acted"]) else None:
@@ -70,21 +73,40 @@ def write_parts(batches: Iterable[pa.RecordBatch], recipe: Recipe, slots: Sequen
         yield Written(index, part, tally)
 
 
-def _pieces(batches: Iterable[pa.RecordBatch], recipe: Recipe) -> Iterator[pa.RecordBatch]:
-    """Cut where the part changes. An episode that is too long is refused before it is held in memory."""
-    limit = min(MAX_EPISODE_ROWS, MAX_EPISODE_BYTES // recipe.row_bytes)
-    open_draw, length = None, 0
+def _pieces(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Cut where the part changes."""
     for batch in batches:
-        draw = batch["draw"].to_numpy()
-        length = length * (draw[0] == open_draw) + int((draw == draw[0]).sum())
-        require(
-            length <= limit,
-            f"the episode {batch['episode'][0].as_py()!r} has over {limit:,} rows, the limit for rows of this size. "
-            "Cut long histories into episodes with logs.derive, such as one for each week.",
-        )
-        open_draw, length = draw[-1], length if draw[0] == draw[-1] else int((draw == draw[-1]).sum())
         edges = [0, *np.flatnonzero(np.diff(batch["slot"].to_numpy())) + 1, len(batch)]
         yield from (batch.slice(start, end - start) for start, end in pairwise(edges))
+
+
+def _held(pieces: Iterable[pa.RecordBatch], recipe: Recipe) -> list[pa.RecordBatch]:
+    """An episode that is too long is refused before much more of it is in memory."""
+    limit = min(MAX_EPISODE_ROWS, MAX_EPISODE_BYTES // recipe.row_bytes)
+    held, checked, rows = [], 0, 0
+    for piece in pieces:
+        held.append(piece)
+        if (rows := rows + len(piece)) > max(limit, 1.25 * checked):
+            _refuse_longer(held, limit)
+            checked = rows
+    if rows > limit:
+        _refuse_longer(held, limit)
+    return held
+
+
+def _refuse_longer(pieces: Sequence[pa.RecordBatch], limit: int) -> None:
+    episodes, rows = pa.chunked_array([piece["episode"] for piece in pieces]).value_counts().flatten()
+    require(
+        pc.max(rows).as_py() <= limit,
+        f"the episode {episodes[rows.to_numpy().argmax()].as_py()!r} has over {limit:,} rows, the limit for rows of "
+        "this size. Cut long histories into episodes with logs.derive, such as one for each week.",
+    )
+
+
+def _in_order(raw: Raw) -> Array:
+    keys = pa.table({name: raw[name] for name in ("draw", "episode", "sequence_number", "time") if name in raw})
+    order = pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names], null_placement="at_start")
+    return np.asarray(order)
 
 
 def _accepted(found: Episodes) -> Columns:

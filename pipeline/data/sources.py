@@ -26,8 +26,9 @@ from pipeline.data.batches import FILE, LINE, partition_values
 from pipeline.data.dialects import adapted
 from pipeline.data.files import File
 from pipeline.data.frames import allow_for_width, limit_batches, over_files
+from pipeline.data.launch import Launch
 from pipeline.data.limits import MAX_DEPTH
-from pipeline.data.spark import spark_for, summary
+from pipeline.data.spark import spark_session, summary
 from pipeline.data.values import Value, column
 from pipeline.errors import InputError, require
 from pipeline.export import cells
@@ -104,7 +105,7 @@ def made_from(names: Iterable[str | None], expressions: Mapping[str, str]) -> se
 
 def digest(config: Config, key: str) -> tuple[int, str]:
     """The rows of a table or a query, and a sum of their hashes: only reading tells whether it has changed."""
-    with spark_for(config) as spark:
+    with spark_session(Launch.of(config)) as spark:
         frame = _from_catalog(spark, config.logs.sources[key], key)
         each = F.xxhash64(F.to_json(F.struct("*"))).cast("decimal(38,0)")
         rows, total = frame.select(each.alias("hash")).agg(F.count("*"), F.sum("hash")).collect()[0]

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 from zipfile import ZipFile
@@ -15,11 +15,9 @@ from pyspark import SparkContext
 from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
-from pipeline.config import Config
-from pipeline.data.files import log_files
-from pipeline.data.launch import started
+from pipeline.data.launch import Launch
 from pipeline.errors import InputError, PipelineError
-from pipeline.storage import Location, code_digest
+from pipeline.storage import code_digest
 
 _SQL_SETTINGS = {
     "spark.sql.session.timeZone": "UTC",
@@ -33,33 +31,20 @@ _SQL_SETTINGS = {
     "spark.sql.codegen.hugeMethodLimit": "8000",  # The JVM does not compile longer methods.
     "spark.sql.constraintPropagation.enabled": "false",  # Slow to plan with many features.
 }
-_SMALL_LOGS = 64 << 20
 _ABOUT_INPUT = r"MALFORMED_RECORD|_READ_FILE|CANNOT_MERGE|CAST_|DIVIDE_BY|_OVERFLOW|COLUMN_|AMBIGUOUS_REFERENCE"
 
 
 @contextmanager
-def spark_for(config: Config) -> Iterator[SparkSession]:
-    log = config.output / "diagnostics" / "spark.log"
-    small = bool(config.logs.path) and sum(file.size for file in log_files(config.logs)) < _SMALL_LOGS
-    with spark_session(log, config.cluster.spark, config.cluster.spark_conf, small) as spark:
-        yield spark
-
-
-@contextmanager
-def spark_session(
-    log: Location, master: str | None = None, settings: Mapping[str, str] = {}, small: bool = True
-) -> Iterator[SparkSession]:
+def spark_session(launch: Launch) -> Iterator[SparkSession]:
     """Spark's complaints about the logs, and its executors', leave the block as `InputError`."""
     for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
         logging.getLogger(name).disabled = True  # They print each error again, with its stack.
     logging.getLogger().addFilter(_not_from_py4j)
     logging.getLogger("py4j").setLevel(logging.CRITICAL)
-    with ExitStack() as stack:
-        if "PYSPARK_GATEWAY_PORT" in os.environ and not SparkContext._active_spark_context:  # Under spark-submit.
-            SparkSession.builder.config(map=dict(settings)).getOrCreate()
-        spark = SparkSession._instantiatedSession or stack.enter_context(started(log, master, settings, small))
+    with launch:
+        spark = launch.session()
         try:
-            yield stack.enter_context(_borrowed(SparkSession.getActiveSession() or spark, settings))
+            yield launch.enter_context(_borrowed(SparkSession.getActiveSession() or spark, launch.settings))
         except (PySparkException, Py4JJavaError) as error:
             if refusal := re.search(r"^pipeline\.errors\.InputError: (.*)", str(error), re.MULTILINE):
                 raise InputError(refusal[1]) from None

@@ -84,11 +84,9 @@ def _write(steps: Steps, targets: Sequence[Target], holdout: float) -> list[Segm
     slot = plan[0] + F.when(draw < holdout, F.least(held, plan[1] - 1)).otherwise(F.least(later, plan[1] + plan[2] - 1))
     bits = F.shiftrightunsigned(episode_hash(F.col("episode")), 64 - _DRAW_BITS)
     frame = steps.frame.withColumn("draw", bits / (1 << _DRAW_BITS)).withColumn("slot", slot)
-    # Spark sorts fastest by one number.
-    place = F.shiftleft(F.col("target").cast("long"), _DRAW_BITS) + (draw * (1 << _DRAW_BITS)).cast("long")
-    keys = ["episode", "sequence_number", *["time"] * ("time" in frame.columns)]
     size = sum(target.rows for target in targets) * steps.recipe.row_bytes
-    frame = frame.repartition(math.ceil(size / _PART_BYTES), "slot").sortWithinPartitions(place, *keys)
+    # Spark only groups the rows. Arrow sorts each part's several times faster.
+    frame = frame.repartition(math.ceil(size / _PART_BYTES), "slot").sortWithinPartitions("slot")
 
     segments = [Segment(steps.recipe.layout, steps.recipe.timed) for _ in targets]
     for written in gathered(frame, partial(write_parts, recipe=steps.recipe, slots=slots)):

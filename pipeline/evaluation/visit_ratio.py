@@ -8,7 +8,7 @@ from pipeline.schema import Array
 _ROWS_PER_FEATURE = 100
 _RIDGE = 4.0
 _MEMORIES = (0.5, 0.9)
-_BLOCK = 65_536
+_BLOCK = 2048  # Rows that are summed in float32.
 
 
 def balance(features: Array, outflow: Array, inflow: Array, ridge: float = 0.0) -> Array:
@@ -19,7 +19,7 @@ def balance(features: Array, outflow: Array, inflow: Array, ridge: float = 0.0) 
     against a `ridge` on all of `theta` but the first entry.
     """
     blocks = [slice(at, at + _BLOCK) for at in range(0, len(features), _BLOCK)]
-    system = sum(outflow[block].T.astype(float) @ features[block] for block in blocks)
+    system = sum((outflow[block].T @ features[block]).astype(float) for block in blocks)
     noise = np.sqrt(np.einsum("nh,nh->h", outflow, outflow, dtype=float)) + 1e-12
     equations = np.vstack([system / noise[:, None], np.sqrt(ridge) * np.eye(len(inflow))[1:]])
     theta = np.linalg.lstsq(equations, np.append(inflow / noise, np.zeros(len(inflow) - 1)), rcond=None)[0]

@@ -1,7 +1,6 @@
 """Clearing old datasets and checkpoints. Only folders that a run has noted as its own are ever deleted."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 from pipeline.config import Config
 from pipeline.storage import Location, read_record, remove, write_json
@@ -19,16 +18,6 @@ class Retention:
         names = {str(folder).removeprefix(root) for folder in folders if str(folder).startswith(root)}
         self._uses[self.dataset] = sorted({*self._uses.pop(self.dataset, ()), *names})
         write_json(self._path, {"uses": self._uses})
-
-    @contextmanager
-    def noting_leftovers(self, parent: Location) -> Iterator[None]:
-        """For work that names its folders only if it succeeds."""
-        before = {folder.name for folder in parent.glob("*")}
-        try:
-            yield
-        except BaseException:
-            self.note(parent / folder.name for folder in parent.glob("*") if folder.name not in before)
-            raise
 
     def clear(self, needed: Iterable[str]) -> None:
         """`needed` are places that must stay, whatever folder they are in."""

@@ -63,7 +63,9 @@ class Decider:
         return self._amounts(inputs) if self.layout["kind"] == "continuous" else self._choices(requests, inputs)
 
     def lacking(self, requests: Requests) -> list[str]:
-        """The state columns that no request has."""
+        """The state columns that no request has. DSJSON has no columns to lack."""
+        if self.layout.get("dsjson"):
+            return []
         given = columns_of(requests)
         return [name for name in self._state.columns if fold(name) not in given]
 

@@ -15,6 +15,7 @@ from pipeline.config.yaml_text import parse_yaml
 from pipeline.data.files import log_files
 from pipeline.data.init.propose import propose
 from pipeline.data.init.sample import take_sample
+from pipeline.data.launch import Launch
 from pipeline.data.spark import spark_session
 from pipeline.errors import InputError
 from pipeline.locations import locate
@@ -31,7 +32,7 @@ def init(logs: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
         problem = error.errors()[0]
         raise InputError(f"logs.{'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
     log_files(source)  # A wrong path need not wait for Spark.
-    with tempfile.TemporaryDirectory() as scratch, spark_session(Path(scratch, "spark.log")) as spark:
+    with tempfile.TemporaryDirectory() as scratch, spark_session(Launch(Path(scratch, "spark.log"))) as spark:
         sample = take_sample(spark, source)
     draft = propose(_name(source.path[0]), sample, given)
     return {

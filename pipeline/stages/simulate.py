@@ -10,8 +10,9 @@ from scipy import stats
 
 from pipeline.config import Config
 from pipeline.config.logs import Logs
+from pipeline.data.launch import Launch
 from pipeline.data.reader import Dataset
-from pipeline.data.spark import spark_for
+from pipeline.data.spark import spark_session
 from pipeline.evaluation.bootstrap import Estimate
 from pipeline.evaluation.judge import Map
 from pipeline.export.model import is_whole
@@ -59,7 +60,7 @@ def train_online(
     assert online
     keep = online.keep or (1 if "episodes" in job.implementation.batches else online.rounds)
     edges = [job.schedule.steps * turn // online.rounds for turn in range(online.rounds)]
-    with spark_for(config):  # Each round's preprocessing borrows it.
+    with spark_session(Launch.of(config)):  # Each round's preprocessing borrows it.
         for turn in range(1, online.rounds):
             folder = job.folder / "rounds" / str(turn)
             so_far = replace(job, start=edges[turn - 1], stop=edges[turn], policy=folder / "policy")
@@ -68,7 +69,7 @@ def train_online(
             rollouts = Rollouts(online.simulator, so_far.policy, online.episodes, config.seed * online.rounds + turn)
             if not (dataset := stored_dataset(folder / "dataset")):
                 collect(rollouts, folder / "logs", spread)
-                dataset = preprocess(_reading(config, first, rollouts, folder / "logs"), folder / "dataset", quiet=True)
+                dataset = preprocess(_reading(config, first, rollouts, folder / "logs"), folder / "dataset")
             datasets.append(dataset)
     fit(Dataset.joined(datasets[-keep:], first), [replace(job, start=edges[-1])])
 

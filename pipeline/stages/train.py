@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from pipeline.config import Config
 from pipeline.data.reader import Dataset
-from pipeline.export.graph import export
+from pipeline.export.graph import Serving, export
 from pipeline.stages.plan import Job, pool_rows
 from pipeline.stages.trainee import Trainee
 from pipeline.storage import stored
@@ -25,9 +25,10 @@ def train(config: Config, dataset: Dataset, jobs: list[Job], device: torch.devic
     trainees = learn(config, dataset, list({job.folder: job for job in jobs}.values()), device)
     if algorithms := {each.job.folder: each.learner.algorithm for each in trainees if each.leads}:
         example = dataset.read(next(part for part in dataset.manifest.split(heldout=False) if part.transitions))
-        for job in (job for job in jobs if not stored(job.policy)):
-            algorithms[job.folder].settings = job.settings
-            export(algorithms[job.folder], dataset.manifest.layout, example, job.policy, **job.description)
+        for folder, algorithm in algorithms.items():
+            due = [job for job in jobs if job.folder == folder and not stored(job.policy)]
+            if servings := [Serving(job.settings, job.policy, job.description) for job in due]:
+                export(algorithm, dataset.manifest.layout, example, servings)
 
 
 def learn(config: Config, dataset: Dataset, jobs: list[Job], device: torch.device) -> list[Trainee]:
