@@ -18,13 +18,14 @@ from pipeline.operations.retention import Retention
 from pipeline.report.html import write_report
 from pipeline.serving.decider import policy_folder
 from pipeline.stages import delivered, standing
+from pipeline.stages.champion import current_champion, version_in
 from pipeline.stages.checks import LEARNED_FROM, check_logs, describe_data
 from pipeline.stages.evaluate import CHAMPION, load_sample, reference_policies, unseen_share
 from pipeline.stages.plan import Job, plan, preferred_candidate
 from pipeline.stages.promote import is_backfill, last_day, objection, promote
 from pipeline.stages.record import Record
 from pipeline.stages.results import Result, caveats, describe_evaluation, describe_training
-from pipeline.stages.shelf import Shelf, version_in
+from pipeline.stages.shelf import Shelf
 from pipeline.stages.train import train
 from pipeline.storage import atomically, local_copy, read_json, read_record, remove, write_json
 from pipeline.tracking.models import save_pyfunc
@@ -127,7 +128,7 @@ class Night:
 
     def _evaluation(self, dataset: Dataset, jobs: list[Job], references: dict[str, Any]) -> Result:
         path = self.folder / "evaluation.json"
-        champion, evaluation = self.patiently(self.shelf.champion), read_record(path)
+        champion, evaluation = self.patiently(partial(current_champion, self.store)), read_record(path)
         if evaluation:
             winner = self.record.children.get(evaluation["winner"])
             # It may have been cut off between moving the alias and writing the result.
@@ -194,7 +195,7 @@ class Night:
         return promote(config, self.registry, result, policy, beaten, date=day, digest=model.digest)
 
     def _standing(self, result: Result, evaluation: Result) -> Result:
-        if champion := self.shelf.champion():
+        if champion := current_champion(self.store):
             self._model_of(champion)  # The next night can then start during an outage.
         terms = {"unit": result["unit"], "gamma": str(self.config.gamma)}
         standing.note_realised(self.registry, evaluation["realised"], terms, is_backfill(self.config, champion))

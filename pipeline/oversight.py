@@ -5,7 +5,7 @@ from typing import Any
 from pipeline.config import Config
 from pipeline.operations.history import recent_runs
 from pipeline.operations.lock import locked
-from pipeline.stages.shelf import Shelf
+from pipeline.stages.champion import last_seen
 from pipeline.stages.standing import delivered
 from pipeline.tracking.registry import Registry, named
 from pipeline.tracking.store import Store, Unavailable
@@ -32,5 +32,5 @@ def status(config: Config) -> Result:
             registry = Registry(store)
             champion, challenger, past = registry.champion(), registry.challenger(), delivered(registry)
     except Unavailable as outage:  # That may be just what `runs` has to tell.
-        champion, challenger, past = Shelf(store).last_seen(outage), None, []
+        champion, challenger, past = last_seen(store, outage), None, []
     return {"champion": named(champion), "challenger": named(challenger), "delivered": past, "runs": runs}

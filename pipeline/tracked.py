@@ -1,19 +1,23 @@
-"""A run that goes past preprocessing, and so is tracked. A repeat returns before Ray and the stages are imported."""
+"""A run that goes past preprocessing, and so is tracked. A repeat returns before torch or Ray is imported."""
 
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from pipeline.data.summary import describe
 from pipeline.errors import Blocked
 from pipeline.operations.history import Entry
+from pipeline.stages.champion import current_champion, last_seen
 from pipeline.stages.preprocess import Preparation
 from pipeline.stages.promote import is_backfill
 from pipeline.stages.record import Record
 from pipeline.stages.setbacks import Result, blocked, repairing
-from pipeline.stages.shelf import Shelf
 from pipeline.storage import key_of, read_record
 from pipeline.tracking.registry import Registry, Version, named
 from pipeline.tracking.store import Store, Unavailable
+
+if TYPE_CHECKING:
+    from pipeline.export.model import Model
 
 
 def run(data: Preparation, until: str, entry: Entry, confirm_lock: Callable[[], None]) -> Result:
@@ -22,18 +26,18 @@ def run(data: Preparation, until: str, entry: Entry, confirm_lock: Callable[[], 
 
 
 def _run(store: Store, data: Preparation, until: str, entry: Entry, confirm_lock: Callable[[], None]) -> Result:
-    config, shelf = data.config, Shelf(store)
+    config = data.config
     try:
         with store.explained():
-            champion = shelf.champion()
+            champion = current_champion(store)
     except Unavailable as outage:
-        champion = shelf.last_seen(outage)
+        champion = last_seen(store, outage)
     try:
         dataset = data.folder.name
     except Blocked as why:
         with Record(store, config.output / "results" / key_of(config.substance, store.shown)) as record:
             return _recorded(blocked(why, data.seconds), record, champion)
-    models = {policy.name: shelf.fetch(policy.model) for policy in config.evaluate.policies if policy.model}
+    models = {policy.name: _fetched(store, policy.model) for policy in config.evaluate.policies if policy.model}
     versions = [model.description["version"] for model in models.values()]
     folder = config.output / "results" / key_of(dataset, config.substance, store.shown, versions)
     if (earlier := read_record(folder / "result.json")) and _still_stands(earlier, store, champion):
@@ -62,6 +66,12 @@ def _run(store: Store, data: Preparation, until: str, entry: Entry, confirm_lock
         with suppress(Unavailable), store.explained():  # Then the next run does it.
             data.retention.clear(version.model for version in Registry(store).versions())
     return result
+
+
+def _fetched(store: Store, reference: str) -> "Model":
+    from pipeline.stages.shelf import Shelf
+
+    return Shelf(store).fetch(reference)
 
 
 def _still_stands(earlier: Result, store: Store, champion: Version | None) -> bool:

@@ -271,6 +271,13 @@ def test_a_bad_config_fails_before_anything_starts(config):
     assert not (config.parent / "mlflow.db").exists()
 
 
+def test_a_refusal_while_spark_is_starting_leaves_nothing_behind(config):
+    env, survivors = marked()
+    done = policyloop("run", config, "tracking.uri=nonsense://x", env=env)
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1), done.stderr
+    assert [*config.parent.rglob("spark.log")] and not survivors()
+
+
 def test_ctrl_c_is_not_hidden_by_a_failure_to_tidy_up():
     def failing_after(first):
         with interruptible():

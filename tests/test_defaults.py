@@ -18,7 +18,8 @@ from pipeline.core.landmarks import Cells
 from pipeline.core.stacking import Scales, of_other_half, of_own_half
 from pipeline.errors import InputError
 from pipeline.evaluation.verdict import Rules, decide
-from pipeline.serving.decider import Decider, policy_folder
+from pipeline.export.graph import Serving, export
+from pipeline.serving.decider import GRAPH, Decider, policy_folder
 from pipeline.training.graphs import alone
 from tests.support import close, needs_data
 
@@ -40,7 +41,9 @@ def test_each_of_a_few_states_gets_a_cell_of_its_own():
 def test_a_row_always_falls_in_the_same_half():
     world = problems.bandit()
     rows = world.draw(100, 0)
-    learner, _ = learner_for("pessimistic", rows, world.layout(rows), 1, steps=20, batch_size=63)
+    learner, _ = learner_for(
+        "pessimistic", rows, world.layout(rows), 1, steps=20, batch_size=63, options={"capture": False}
+    )
     seen = []
     learner.update = lambda batch, step: seen.append(batch.row) or ()
     learner.advance(20)
@@ -78,6 +81,20 @@ def test_the_policy_does_not_depend_on_units(world):
         learner.advance(50)
         policies.append(learner.algorithm.policy(pool.observe(torch.arange(100))))
     close(policies[0], policies[1].detach(), atol=1e-3)
+
+
+def test_a_policy_exports_the_same_alone_as_beside_others(tmp_path):
+    """A model that was rolled back is known by its bytes."""
+    world = problems.masked()
+    rows = world.draw(200, 0)
+    learner, _ = learner_for("pessimistic", rows, world.layout(rows), 0.9, steps=20, batch_size=64)
+    learner.advance(20)
+    soft, greedy = (replace(learner.algorithm.settings, temperature=each) for each in (1.0, 0.0))
+    for servings in ({"soft": soft, "beside": greedy}, {"alone": greedy}):
+        export(learner.algorithm, world.layout(rows), rows, [Serving(s, tmp_path / n, {}) for n, s in servings.items()])
+    soft, beside, apart = ((tmp_path / name / GRAPH).read_bytes() for name in ("soft", "beside", "alone"))
+    assert soft != beside == apart
+    assert Path(pipeline.__file__).parent.as_posix().encode() not in soft
 
 
 def test_it_stays_with_a_good_logging_policy_that_never_explores():

@@ -18,6 +18,7 @@ from pipeline.training.adam import AdamW
 from pipeline.training.graphs import run_eagerly, side_by_side
 from pipeline.training.samplers import sampler_for
 from pipeline.training.shard import Shard
+from pipeline.training.tape import Tape
 from tests.support import one_episode
 
 
@@ -82,6 +83,32 @@ def test_two_workers_update_as_one_does_on_the_joined_batch(group):
     first, second = group(on_a_share, 2, "gloo")
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     torch.testing.assert_close(first, on_a_share(0, workers=1))
+
+
+def replayed_and_eager(rank):
+    learners = [make("reinforce", steps=15, capture=capture, parallel=True)[0] for capture in (True, False)]
+    for learner in learners:
+        learner.advance(15)
+    return [weights(learner) for learner in learners]
+
+
+def test_a_replayed_step_still_averages_over_the_workers(group):
+    (replayed, eager), (other, _) = group(replayed_and_eager, 2, "gloo")
+    torch.testing.assert_close([replayed, other], [eager, eager], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("width", "runs"), [(3, 2), (40_000_000, 4)])
+def test_a_tape_runs_no_python_after_recording_unless_the_step_is_large(width, runs):
+    total, seen = torch.zeros(()), []
+
+    def step(batch):
+        seen.append(total.add_((batch["x"].expand(width) * 2).max()))
+        yield from ()
+
+    tape = Tape(step, {"x": torch.zeros(1)})
+    for x in (1.0, 2.0, 3.0, 4.0):
+        tape({"x": torch.tensor([x])})
+    assert (float(total), len(seen)) == (20, runs)
 
 
 def captured_and_eager(rank):

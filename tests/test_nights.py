@@ -9,10 +9,13 @@ import numpy as np
 import pytest
 from petastorm import make_batch_reader
 
+from pipeline import driver
 from pipeline.data.files import dataset_folder
 from pipeline.errors import Blocked, Damaged, InputError
+from pipeline.operations.retention import Retention
 from pipeline.schema import Ending
 from pipeline.stages.preprocess import stored_dataset
+from pipeline.storage import write_json
 from tests.logs import BANDIT, build, config_for, everything, step, write_parquet
 from tests.support import close, write_lines
 
@@ -45,6 +48,19 @@ def same(ours, theirs):
     assert replace(ours.manifest, **unplaced) == replace(theirs.manifest, **unplaced)
     extra = ["continued", "made_by", "day"]
     np.testing.assert_equal(vars(everything(ours, extra)), vars(everything(theirs, extra)))
+
+
+def test_retention_clears_what_a_failed_night_left(tmp_path):
+    for day in (1, 2):
+        write_parquet(tmp_path / "logs" / f"{day}.parquet", [row | {"r": np.inf} for row in one_day(day)])
+    config = config_for(tmp_path, tmp_path / "logs", NIGHTLY, nightly={"keep": 1})
+    write_json(config.output / "datasets/unknown/file", {})
+    with pytest.raises(InputError, match="cannot be used"):
+        driver.run(config, "preprocess")
+    assert sorted(path.name[:5] for path in config.output.glob("datasets/*")) == ["2025-", "2025-", "index", "unkno"]
+    (later := Retention(config, "later")).note([])
+    later.clear([])
+    assert [path.name for path in config.output.glob("datasets/*")] == ["unknown"]
 
 
 def test_a_night_builds_what_is_new_and_equals_a_rebuild(tmp_path):

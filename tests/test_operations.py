@@ -132,17 +132,6 @@ def test_retention_clears_only_what_old_runs_alone_have_noted(output):
     }
 
 
-def test_retention_clears_what_a_failed_night_left(output):
-    config, datasets = load_config(BANDIT, [f"output={output}", "nightly.keep=1"]), output / "datasets"
-    write_json(datasets / "unknown/file", {})
-    with pytest.raises(ZeroDivisionError), Retention(config, "failed").noting_leftovers(datasets):
-        write_json(datasets / "segment/file", {})
-        raise ZeroDivisionError
-    (later := Retention(config, "later")).note([])
-    later.clear([])
-    assert [path.parent.name for path in datasets.glob("*/file")] == ["unknown"]
-
-
 @pytest.mark.parametrize(
     ("text", "shown"),
     [

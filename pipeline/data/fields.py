@@ -125,7 +125,7 @@ class Survey:
         if declared == "category":
             return Field(path, levels)
         given = [text for text in levels if text.lower() not in MISSING]
-        if path not in self.texts or (self.quoted and not declared and all(map(_NUMBER.fullmatch, given))):
+        if path not in self.texts or (self.quoted and not declared and all(map(is_number, given))):
             codes = len(levels) <= FEW and all(map(str.isdigit, levels))
             ids = codes and max(map(int, levels), default=0) >= _EXACT_IN_FLOAT32
             return Field(path, levels if ids and declared in (None, "enum") else None)
@@ -200,10 +200,17 @@ def date_order(
     return "day_first" if day_first else "month_first"
 
 
+def is_number(text: str) -> bool:
+    return bool(_NUMBER.fullmatch(text))
+
+
+def is_like_a_number(text: str) -> bool:
+    """With a unit, or with marks that may be read in more than one way."""
+    return bool(_LIKE_A_NUMBER.fullmatch(UNIT.sub("", text).strip()))
+
+
 def mostly_numbers(texts: Collection[str]) -> bool:
-    return sum(bool(_LIKE_A_NUMBER.fullmatch(UNIT.sub("", text).strip())) for text in texts) > max(
-        FEW, 0.8 * len(texts)
-    )
+    return sum(map(is_like_a_number, texts)) > max(FEW, 0.8 * len(texts))
 
 
 def _is_category(name: str, texts: Sequence[str]) -> bool:
@@ -215,7 +222,7 @@ def _is_category(name: str, texts: Sequence[str]) -> bool:
     if not mostly_numbers(texts):
         return bool(texts)
     # As categories, their order would be lost without a word.
-    odd = [text for text in texts if not _NUMBER.fullmatch(text) and text.lower() not in MISSING]
+    odd = [text for text in texts if not is_number(text) and text.lower() not in MISSING]
     if odd and not any(re.fullmatch(r"0\d+", text) for text in odd):
         grouped = " In CSV, logs.decimal says how to read that." * bool(re.fullmatch(r"-?\d+[.,]\d{3}", odd[0]))
         raise InputError(f"the feature {name!r} holds numbers, but also {odd[0]!r}.{grouped} {_SAY_WHICH}")

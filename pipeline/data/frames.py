@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 import pyarrow as pa
@@ -13,6 +14,7 @@ from pipeline.data.values import literal
 
 _T = TypeVar("_T")
 _MOST_COMPILED_FIELDS = 1000
+_BATCH_BYTES, _BYTES_SETTING = 16 << 20, "spark.sql.execution.arrow.maxBytesPerBatch"
 
 
 def gathered(frame: DataFrame, work: Callable[[Iterable[pa.RecordBatch]], Iterable[_T]]) -> Iterator[_T]:
@@ -45,6 +47,15 @@ def allow_for_width(spark: SparkSession, schema: StructType) -> None:
     """Spark writes and compiles Java for each field, which takes minutes for thousands. Interpreting is quicker."""
     if schema.simpleString().count(":") > _MOST_COMPILED_FIELDS:
         spark.conf.set("spark.sql.codegen.factoryMode", "NO_CODEGEN")
+
+
+@contextmanager
+def batches_of_known_width(spark: SparkSession, row_bytes: int) -> Iterator[None]:
+    """Spark then need not measure its Arrow batch after every row, which takes a sixth of its time."""
+    limit_batches(spark, max(1, _BATCH_BYTES // row_bytes))
+    spark.conf.set(_BYTES_SETTING, str(2**31 - 1))  # This value alone turns the measuring off.
+    yield
+    spark.conf.unset(_BYTES_SETTING)
 
 
 def limit_batches(spark: SparkSession, rows: int) -> None:

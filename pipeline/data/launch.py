@@ -1,5 +1,6 @@
 """Starting and ending Spark's Java process."""
 
+import logging
 import os
 import re
 import shutil
@@ -27,13 +28,24 @@ from pipeline.errors import InputError, PipelineError, require
 from pipeline.processes import environment, no_survivors
 from pipeline.storage import Location
 
-_JAVA = "-XX:+IgnoreUnrecognizedVMOptions -XX:+UseParallelGC -XX:-UsePerfData -XX:+UseTransparentHugePages"
+JAVA_OPTIONS = (
+    "-XX:+IgnoreUnrecognizedVMOptions -XX:+UseParallelGC -XX:-UsePerfData -XX:+UseTransparentHugePages "
+    # Spark's start is mostly the loading of its own classes, which need neither verifying nor collecting.
+    "-XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote -XX:MetaspaceSize=256m"
+)
 # Java's optimising compiler costs more than it saves, except on the loops over many rows.
 _QUICK_COMPILER = "-XX:TieredStopAtLevel=1"
 _PATIENT_COMPILER = (
     "-XX:Tier4InvocationThreshold=100000 -XX:Tier4MinInvocationThreshold=12000 "
     "-XX:Tier4CompileThreshold=300000 -XX:Tier4BackEdgeThreshold=800000"
 )
+ON_ONE_MACHINE = {
+    "spark.shuffle.compress": "false",  # Floats do not shrink, and there is no network to spare.
+    "spark.shuffle.checksum.enabled": "false",  # It only explains a fetch that has already failed.
+    "spark.shuffle.file.buffer": "128k",
+    "spark.buffer.size": str(1 << 20),
+    "spark.sql.shuffle.partitions": str(2 * (os.cpu_count() or 1)),
+}
 _SMALL_LOGS = 64 << 20
 _STARTING_SECONDS = 15
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
@@ -67,6 +79,7 @@ class Launch(ExitStack):
         super().__init__()
         self.log, self.master, self.settings, self.small = log, master, settings, small
         self._starting: Future[SparkSession] | None = None
+        _quieten()
 
     @classmethod
     def of(cls, config: Config) -> Self:
@@ -131,7 +144,7 @@ def _configured(
 ) -> tuple[SparkConf, dict[str, str]]:
     """Also returns the environment that it needs."""
     embedded = master is None or master.startswith("local")
-    options = f"{_JAVA} {_QUICK_COMPILER if small else _PATIENT_COMPILER} -Djava.io.tmpdir={scratch}"
+    options = f"{JAVA_OPTIONS} {_QUICK_COMPILER if small else _PATIENT_COMPILER} -Djava.io.tmpdir={scratch}"
     python = sys.executable if embedded else os.environ.get("PYSPARK_PYTHON", sys.executable)
     variables = {"PYSPARK_PYTHON": settings.get("spark.pyspark.python", python)}
     conf = SparkConf(loadDefaults=False).setMaster(master or "local[*]").setAppName("policyloop")
@@ -140,13 +153,12 @@ def _configured(
         hosts = Path(scratch, "hosts")
         hosts.write_text(f"127.0.0.1 localhost {os.uname().nodename}\n")
         options += f" -Djdk.net.hosts.file={hosts} -Darrow.enable_unsafe_memory_access=true"
-        conf.set("spark.shuffle.compress", "false")  # Floats do not shrink, and there is no network to spare.
+        conf.setAll(list(ON_ONE_MACHINE.items()))
         variables |= {"SPARK_LOCAL_IP": "127.0.0.1", "SPARK_LOCAL_HOSTNAME": "localhost"}
         if Path(pyspark.__file__).is_file():  # It is not in an archive.
             shutil.copy(Path(__file__).with_name("daemon.py"), Path(scratch, "policyloop_daemon.py"))
             variables["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), scratch]))
             conf.set("spark.python.daemon.module", "policyloop_daemon")
-        conf.set("spark.sql.shuffle.partitions", str(2 * (os.cpu_count() or 1)))
     conf.set("spark.driver.memory", f"{_heap_megabytes()}m")
     conf.set("spark.driver.extraJavaOptions", options)
     conf.set("spark.sql.warehouse.dir", scratch)
@@ -155,6 +167,18 @@ def _configured(
     # These go on Java's command line, where anyone can read them. The others may be secrets.
     conf.setAll([item for item in settings.items() if item[0].startswith(("spark.driver.", "spark.jars"))])
     return conf, variables
+
+
+def _quieten() -> None:
+    for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
+        logging.getLogger(name).disabled = True  # They print each error again, with its stack.
+    logging.getLogger().addFilter(_not_from_py4j)
+    logging.getLogger("py4j").setLevel(logging.CRITICAL)
+
+
+def _not_from_py4j(record: logging.LogRecord) -> bool:
+    """It logs a traceback, on its own logger or the root one, for each call that Ctrl-C cuts short."""
+    return "py4j" not in Path(record.pathname).parts
 
 
 def _check_java() -> None:

@@ -1,6 +1,5 @@
 """A Spark session: the caller's own, one on a cluster, or an embedded one that talks to loopback only."""
 
-import logging
 import os
 import re
 import sys
@@ -37,10 +36,6 @@ _ABOUT_INPUT = r"MALFORMED_RECORD|_READ_FILE|CANNOT_MERGE|CAST_|DIVIDE_BY|_OVERF
 @contextmanager
 def spark_session(launch: Launch) -> Iterator[SparkSession]:
     """Spark's complaints about the logs, and its executors', leave the block as `InputError`."""
-    for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
-        logging.getLogger(name).disabled = True  # They print each error again, with its stack.
-    logging.getLogger().addFilter(_not_from_py4j)
-    logging.getLogger("py4j").setLevel(logging.CRITICAL)
     with launch:
         spark = launch.session()
         try:
@@ -53,11 +48,6 @@ def spark_session(launch: Launch) -> Iterator[SparkSession]:
             if not re.search(_ABOUT_INPUT, str(error)):
                 raise
             raise InputError(f"cannot read the logs: {summary(error)}") from None
-
-
-def _not_from_py4j(record: logging.LogRecord) -> bool:
-    """It logs a traceback, on its own logger or the root one, for each call that Ctrl-C cuts short."""
-    return "py4j" not in Path(record.pathname).parts
 
 
 def summary(error: Exception) -> str:

@@ -49,7 +49,7 @@ def to_steps(frame: DataFrame, config: Config, items: Items | None, *, glance: b
         "reward": named["reward"].number_or(float("nan")),
         **{metric_column(i): table.scalar(name, "logs.metrics").number_or(0.0) for i, name in enumerate(logs.metrics)},
         "propensity": named["propensity"].number_or(float("nan")) if logs.propensity else F.lit(float("nan")),
-        **{flag: _flag(named[flag]) if flag in named else F.lit(False) for flag in ("terminal", "truncated")},
+        **{flag: named[flag].flag() if flag in named else F.lit(False) for flag in ("terminal", "truncated")},
         **({"made_by": F.coalesce(named["policy"].text(), F.lit(""))} if logs.policy else {}),
     }
     if name := config.evaluate.segment:
@@ -174,10 +174,6 @@ def _check_names(config: Config, layout: Layout) -> None:
 
 def _is_quoted(frame: DataFrame, value: Value) -> bool:
     return value.type == T.StringType() and not frame.where(value.number().isNotNull()).isEmpty()
-
-
-def _flag(value: Value) -> Column:
-    return F.when(value.text().isNull(), False).otherwise(value.text().try_cast("boolean"))
 
 
 def _content_key(table: Table, logs: Logs, layout: Layout, reward: Column) -> Column:

@@ -59,9 +59,13 @@ class Value(NamedTuple):
         """Infinite, and so refused, where the value is there but is neither a number nor a word such as yes."""
         number = F.nanvl(self.number(), F.lit(missing))
         if isinstance(self.type, T.StringType):
-            flag = self.column.try_cast("boolean").cast("double")
+            flag = self.flag().cast("double")
             return F.when(self.text().isNull(), missing).otherwise(F.coalesce(number, flag, F.lit(float("inf"))))
         return F.coalesce(number, F.lit(missing))
+
+    def flag(self) -> Column:
+        """False where it is missing, and null where it is neither true nor false."""
+        return F.when(self.text().isNull(), False).otherwise(self.text().try_cast("boolean"))
 
     def text(self) -> Column:
         """As a name or an id. Whole numbers have no ".0", since pandas adds one to columns with gaps."""

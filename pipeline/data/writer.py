@@ -21,7 +21,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from pipeline.config import Config
-from pipeline.data.frames import gathered
+from pipeline.data.frames import batches_of_known_width, gathered
 from pipeline.data.items import Items
 from pipeline.data.parts import Slot, write_parts
 from pipeline.data.steps import Steps, to_steps
@@ -89,7 +89,9 @@ def _write(steps: Steps, targets: Sequence[Target], holdout: float) -> list[Segm
     frame = frame.repartition(math.ceil(size / _PART_BYTES), "slot").sortWithinPartitions("slot")
 
     segments = [Segment(steps.recipe.layout, steps.recipe.timed) for _ in targets]
-    for written in gathered(frame, partial(write_parts, recipe=steps.recipe, slots=slots)):
+    with batches_of_known_width(frame.sparkSession, steps.recipe.row_bytes):
+        found = gathered(frame, partial(write_parts, recipe=steps.recipe, slots=slots))
+    for written in found:
         if written is None:
             return []
         segment = segments[owners[written.slot]]

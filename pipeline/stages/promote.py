@@ -1,12 +1,14 @@
 """Acting on a verdict: registering the winner with its evidence, and moving an alias."""
 
 import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pipeline.config import Config
 from pipeline.errors import PipelineError
-from pipeline.export.model import Model
 from pipeline.tracking.registry import Registry, Version, label
+
+if TYPE_CHECKING:
+    from pipeline.export.model import Model
 
 Result = dict[str, Any]
 _OF_THE_POLICY = ("estimate", "estimator", "gain", "effective_sample_size", "model_version")
@@ -23,7 +25,7 @@ def last_day(config: Config, days: dict[str, int]) -> str | None:
     return max((day for day in days if day <= today), default=None) if not config.date else str(config.date)
 
 
-def objection(config: Config, registry: Registry, winner: Model, champion: Version | None) -> str | None:
+def objection(config: Config, registry: Registry, winner: "Model", champion: Version | None) -> str | None:
     """Why a proved winner must not be promoted."""
     if champion and is_backfill(config, champion):
         return f"this is a backfill, and the champion has learned from logs up to {champion.tags['date']}"

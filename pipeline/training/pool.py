@@ -107,4 +107,5 @@ class Pool:
             yield block, self.observe(block)
 
     def put(self, values: Array) -> Tensor:
-        return torch.tensor(values, device=self.device)
+        """On a CPU it may share their memory."""
+        return torch.as_tensor(np.require(values, requirements=["C", "W"]), device=self.device)

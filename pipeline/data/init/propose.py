@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.data.arrays import distinct, encode, is_list, lengths, numbers, present
-from pipeline.data.fields import NUMBERS_AS_CATEGORIES, Survey, date_order, mostly_numbers, natural
+from pipeline.data.fields import NUMBERS_AS_CATEGORIES, Survey, date_order, is_number, mostly_numbers, natural
 from pipeline.data.init import roles
 from pipeline.data.init.draft import Draft
 from pipeline.data.init.leaks import leaks
@@ -243,8 +243,8 @@ class _Proposal:
         size = min(self.sample.rows, _LEAK_ROWS)
         fields: list[Field] = []
         reward = self.columns.get(self.roles.get("reward", ""))
-        quoted = reward is not None and pa.types.is_string(reward.type)
-        quoted = quoted and bool(np.isfinite(self._numbers(self.roles["reward"])).any())
+        texts = reward.drop_null().to_pylist() if reward is not None and pa.types.is_string(reward.type) else []
+        quoted = any(map(is_number, texts))
         for name in state:
             try:
                 fields += (

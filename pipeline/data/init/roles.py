@@ -7,8 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.data.arrays import is_list
-from pipeline.data.fields import is_time
-from pipeline.serving.values import UNIT
+from pipeline.data.fields import is_like_a_number, is_time
 
 # Only names that leave no doubt, best first. They cover ReAgent's, RLlib's and Gymnasium's.
 _NAMES = {
@@ -109,6 +108,7 @@ def why_not_state(name: str, values: pa.Array) -> str | None:
         return "bytes"
     if pa.types.is_string(values.type) and len(values) >= 100 and len(values.unique()) > 0.9 * len(values):
         first = values.drop_null()[0].as_py()
-        number = re.fullmatch(r"-?[\d.,]*[.,]\d+", first) or re.fullmatch(rf"[-\d.,\s]*{UNIT.pattern}[-\d.,\s]*", first)
-        return None if number or is_time(first) else "different in almost every row"
+        # A whole number here is an id.
+        amount = is_like_a_number("".join(first.split())) and not re.fullmatch(r"[\w\s-]*", first)
+        return None if amount or is_time(first) else "different in almost every row"
     return None
