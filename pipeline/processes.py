@@ -39,6 +39,10 @@ def no_survivors() -> Iterator[dict[str, str]]:
                 psutil.wait_procs(survivors, timeout=0.2)
 
 
+def has_child_with(variables: dict[str, str]) -> bool:
+    return any(all(_has(child, *item) for item in variables.items()) for child in psutil.Process().children())
+
+
 def _has(process: psutil.Process, variable: str, mark: str) -> bool:
     with suppress(psutil.Error):
         return process.pid != os.getpid() and process.environ().get(variable) == mark

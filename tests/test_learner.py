@@ -105,9 +105,9 @@ def test_a_tape_runs_no_python_after_recording_unless_the_step_is_large(width, r
         seen.append(total.add_((batch["x"].expand(width) * 2).max()))
         yield from ()
 
-    tape = Tape(step, {"x": torch.zeros(1)})
+    tape = Tape({"x": torch.zeros(1)})
     for x in (1.0, 2.0, 3.0, 4.0):
-        tape({"x": torch.tensor([x])})
+        tape.play(step, {"x": torch.tensor([x])})
     assert (float(total), len(seen)) == (20, runs)
 
 

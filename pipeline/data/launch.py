@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Self
 
 import psutil
 import pyspark
@@ -25,7 +25,7 @@ from pyspark.sql import SparkSession
 from pipeline.config import Config
 from pipeline.data.files import log_files
 from pipeline.errors import InputError, PipelineError, require
-from pipeline.processes import environment, no_survivors
+from pipeline.processes import environment, has_child_with, no_survivors
 from pipeline.storage import Location
 
 JAVA_OPTIONS = (
@@ -35,7 +35,7 @@ JAVA_OPTIONS = (
 )
 # Java's optimising compiler costs more than it saves, except on the loops over many rows.
 _QUICK_COMPILER = "-XX:TieredStopAtLevel=1"
-_PATIENT_COMPILER = (
+PATIENT_COMPILER = (
     "-XX:Tier4InvocationThreshold=100000 -XX:Tier4MinInvocationThreshold=12000 "
     "-XX:Tier4CompileThreshold=300000 -XX:Tier4BackEdgeThreshold=800000"
 )
@@ -99,12 +99,11 @@ class Launch(ExitStack):
         thread, mark = self.enter_context(ThreadPoolExecutor(1)), self.enter_context(no_survivors())
         conf, variables = _configured(self.master, self.settings, scratch, small=self.small)
         self.enter_context(environment(**variables))
-        process = {"stdout": output, "stderr": output}
         with environment(**mark):
-            self._starting = starting = thread.submit(self._start, conf, process)
+            self._starting = starting = thread.submit(self._start, conf, output)
             self.callback(_stop, starting)
-            while "env" not in process and not starting.done():  # PySpark puts its copy of the environment there.
-                time.sleep(0.001)
+            while not (starting.done() or has_child_with(mark)):
+                time.sleep(0.005)
 
     def session(self) -> SparkSession:
         self.begin()
@@ -114,9 +113,9 @@ class Launch(ExitStack):
             SparkSession.builder.config(map=dict(self.settings)).getOrCreate()
         return SparkSession._instantiatedSession or SparkSession.builder.getOrCreate()
 
-    def _start(self, conf: SparkConf, process: dict[str, Any]) -> SparkSession:
+    def _start(self, conf: SparkConf, output: IO[bytes]) -> SparkSession:
         try:
-            gateway = launch_gateway(conf, popen_kwargs=process)
+            gateway = launch_gateway(conf, popen_kwargs={"stdout": output, "stderr": output})
             return SparkSession(SparkContext(conf=conf.setAll(list(self.settings.items())), gateway=gateway))
         except PySparkRuntimeError:
             raise InputError(f"Spark's Java process did not start; it needs Java 17 or 21. See {self.log}.") from None
@@ -144,7 +143,7 @@ def _configured(
 ) -> tuple[SparkConf, dict[str, str]]:
     """Also returns the environment that it needs."""
     embedded = master is None or master.startswith("local")
-    options = f"{JAVA_OPTIONS} {_QUICK_COMPILER if small else _PATIENT_COMPILER} -Djava.io.tmpdir={scratch}"
+    options = f"{JAVA_OPTIONS} {_QUICK_COMPILER if small else PATIENT_COMPILER} -Djava.io.tmpdir={scratch}"
     python = sys.executable if embedded else os.environ.get("PYSPARK_PYTHON", sys.executable)
     variables = {"PYSPARK_PYTHON": settings.get("spark.pyspark.python", python)}
     conf = SparkConf(loadDefaults=False).setMaster(master or "local[*]").setAppName("policyloop")

@@ -208,8 +208,8 @@ class Learner:
     def _play(self, steps: range) -> None:
         for step, batch in self._batches(steps):
             if (pattern := self._pattern([step])) not in self._tapes:
-                self._tapes[pattern] = Tape(partial(self.update, step=step), batch)
-            self._tapes[pattern](batch)
+                self._tapes[pattern] = Tape(batch)
+            self._tapes[pattern].play(partial(self.update, step=step), batch)
 
 
 def terms_of(phase: Phase, batch: Any) -> Generator[Tensor, None, dict[str, Tensor]]:

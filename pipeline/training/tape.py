@@ -29,23 +29,21 @@ Call = Callable[[], object]
 class Tape:
     """Runs a step on batches of one shape. The step must follow the rules of CUDA graphs (see `Phase`)."""
 
-    def __init__(self, step: Callable[[Any], Iterator[Tensor]], first: Any) -> None:
-        batch = tree_map_only(Tensor, lambda each: each.clone(memory_format=torch.contiguous_format), first)
-        self._inputs, self._program = tree_leaves(batch), partial(step, batch)
-        self._run: Call = self._warm_up
+    def __init__(self, first: Any) -> None:
+        self._batch = tree_map_only(Tensor, lambda each: each.clone(memory_format=torch.contiguous_format), first)
+        self._inputs, self._runs = tree_leaves(self._batch), 0
+        self._calls: list[Call] | None = None
 
-    def __call__(self, batch: Any) -> None:
+    def play(self, step: Callable[[Any], Iterator[Tensor]], batch: Any) -> None:
+        """The second run is the one recorded, since the first may make things to keep."""
         torch._foreach_copy_(self._inputs, tree_leaves(batch))
-        self._run()
-
-    def _warm_up(self) -> None:
-        """What the first run makes, to keep, must not be made again."""
-        run_eagerly(self._program)
-        self._run = self._record
-
-    def _record(self) -> None:
-        calls = _placed(_Recorder().run(self._program))
-        self._run = partial(_replay, calls) if calls else partial(run_eagerly, self._program)
+        self._runs += 1
+        if self._calls:
+            _replay(self._calls)
+        elif self._runs == 2:
+            self._calls = _placed(_Recorder().run(partial(step, self._batch)))
+        else:
+            run_eagerly(partial(step, self._batch))
 
 
 @torch.inference_mode()
