@@ -1,47 +1,76 @@
 """Logs to a dataset, and a dataset to batches, beside the plain use of Spark, Petastorm and pyarrow.
 
-python -m benchmarks.data_rate [--rows 1000000] [--only preprocess|read]
+python -m benchmarks.data_rate [--rows 1000000] [--only parquet|text|read]
 """
 
 import argparse
+import json
+import shutil
 import sys
 import tempfile
 import time
 import warnings
 from collections import deque
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
+
 from benchmarks.machine import CONFIG, policyloop, watched, write_logs
+from pipeline.data.launch import JAVA_OPTIONS, ON_ONE_MACHINE, PATIENT_COMPILER
 
 BATCH = 1024
 
 # Each row is paired with the next by a join, and nothing is checked or measured.
 SELF_JOIN = """
-import os, sys
+import json, sys
 from pyspark.sql import SparkSession, Window, functions as F
-settings = {
-    "spark.driver.memory": "4g", "spark.ui.enabled": "false", "spark.ui.showConsoleProgress": "false",
-    "spark.sql.shuffle.partitions": 2 * os.cpu_count(), "spark.driver.extraJavaOptions": "-XX:+UseParallelGC",
-    "spark.log.level": "ERROR",
-}
-spark = SparkSession.builder.master("local[*]").config(map=settings).getOrCreate()
-rows = spark.read.parquet(sys.argv[1])
+logs, kind, joined, settings = sys.argv[1:]
+spark = SparkSession.builder.master("local[*]").config(map=json.loads(settings)).getOrCreate()
+rows = spark.read.load(logs, kind, header=True, inferSchema=True)
 rows = rows.withColumn("rank", F.row_number().over(Window.partitionBy("episode").orderBy("step")))
-following = rows.selectExpr("episode", "rank - 1 AS rank", "state AS next_state", "action AS next_action")
-rows.join(following, ["episode", "rank"], "left").write.mode("overwrite").parquet(sys.argv[2])
+ahead = [f"{name} AS next_{name}" for name in rows.columns if name.startswith(("state", "action"))]
+following = rows.selectExpr("episode", "rank - 1 AS rank", *ahead)
+rows.join(following, ["episode", "rank"], "left").write.mode("overwrite").parquet(joined)
 """
+# It gets the tuning that we give our own Spark.
+TUNED = ON_ONE_MACHINE | {
+    "spark.driver.memory": "4g",
+    "spark.driver.extraJavaOptions": f"{JAVA_OPTIONS} {PATIENT_COMPILER}",
+    "spark.ui.enabled": "false",
+    "spark.ui.showConsoleProgress": "false",
+}
 
 
-def compare_preprocessing(folder, rows):
-    ours = policyloop("preprocess", folder / "config.yaml")
-    theirs = watched("-c", SELF_JOIN, folder / "logs", folder / "joined")
-    print(f"{rows:,} rows of 64 features, from a cold start\n{'':28}{'seconds':>10}{'CPU seconds':>14}")
-    for name, run in {"policyloop preprocess": ours, "a bare self-join": theirs}.items():
-        print(f"{name:28}{run.seconds:10.1f}{run.cpu.total():14.1f}")
+def compare_preprocessing(folder, kind, turns, *overrides):
+    """From a cold start. We take turns with the self-join, and each figure is the median."""
+    found = []
+    for _ in range(turns):
+        shutil.rmtree(folder / "runs", ignore_errors=True)
+        ours = policyloop("preprocess", folder / "config.yaml", f"logs.path={kind}", *overrides)
+        theirs = watched("-c", SELF_JOIN, folder / kind, kind, folder / "joined", json.dumps(TUNED))
+        found.append([(run.seconds, run.cpu.total()) for run in (ours, theirs)])
+    (seconds, cpu), (their_seconds, their_cpu) = np.median(found, 0)
+    ratios = np.sort([theirs[0] / ours[0] for ours, theirs in found]).round(2)
+    print(
+        f"{kind}: {seconds:.1f} s ({cpu:.0f} CPU); a bare self-join {their_seconds:.1f} ({their_cpu:.0f}); {ratios}x",
+        flush=True,
+    )
+
+
+def compare_text(folder, rows):
+    """One file, with 16 features as columns."""
+    write_logs(folder / "narrow.parquet", rows, features=16)
+    table = pd.read_parquet(folder / "narrow.parquet").drop(columns="at")
+    table = table.join(pd.DataFrame(np.stack(table.pop("state")).astype(float)).add_prefix("state")).round(5)
+    for kind, write in {"csv": table.to_csv, "json": partial(table.to_json, orient="records", lines=True)}.items():
+        (folder / kind).mkdir()
+        write(folder / kind / f"a.{kind}", index=False)
+        compare_preprocessing(folder, kind, 1, "logs.state=state*")
 
 
 def compare_reading(folder):
-    import numpy as np
     import pyarrow as pa
     import pyarrow.parquet as pq
     import torch
@@ -58,7 +87,7 @@ def compare_reading(folder):
 
     torch.set_num_threads(1)
     pa.set_cpu_count(1)
-    config = load_config(folder / "config.yaml")
+    config = load_config(folder / "config.yaml", ["logs.path=parquet"])
     dataset = stored_dataset(dataset_folder(config)) or preprocess(config, dataset_folder(config))
     parts, names = dataset.manifest.parts, ["state", "action", "reward", "propensity", "ending"]
     layout, discounting = dataset.manifest.layout, Discounting(0.99)
@@ -114,15 +143,17 @@ def compare_reading(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--only", choices=["preprocess", "read"])
+    parser.add_argument("--only", choices=["parquet", "text", "read"])
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         folder = Path(scratch)
-        write_logs(folder / "logs" / "a.parquet", arguments.rows)
+        write_logs(folder / "parquet" / "a.parquet", arguments.rows)
         (folder / "config.yaml").write_text(CONFIG)
-        if arguments.only != "read":
-            compare_preprocessing(folder, arguments.rows)
-        if arguments.only != "preprocess":
+        if arguments.only in (None, "parquet"):
+            compare_preprocessing(folder, "parquet", 3)
+        if arguments.only in (None, "text"):
+            compare_text(folder, arguments.rows)
+        if arguments.only in (None, "read"):
             compare_reading(folder)
 
 

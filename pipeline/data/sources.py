@@ -13,6 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pyspark import StorageLevel
 from pyspark.errors import AnalysisException
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
@@ -136,7 +137,10 @@ def _fetched(
 def _spread(frame: DataFrame, files: Sequence[File]) -> DataFrame:
     """One task reads a whole text file, but many can parse it."""
     tasks = sum(file.size for file in files) // _TASK_BYTES
-    return frame.repartition(tasks) if tasks > 2 * len(files) else frame
+    if tasks <= 2 * len(files):
+        return frame
+    # By a key, since Spark would sort the rows before dealing them out in turn.
+    return frame.repartition(tasks, FILE, LINE).persist(StorageLevel.DISK_ONLY)
 
 
 def _csv(spark: SparkSession, files: Sequence[File], style: Style, ids: Collection[str | None]) -> DataFrame:
@@ -155,7 +159,8 @@ def _csv(spark: SparkSession, files: Sequence[File], style: Style, ids: Collecti
     schema = from_arrow_schema(pa.schema([(names[name], cells.arrow_type(readings[name])) for name in names]))
     frame = _fetched(spark, urls, partial(batches.csv_blocks, style=style, readings=readings), schema)
     nested = [names[name] for name in names if readings[name] == "json"]
-    frame = _spread(frame, files).persist()  # Text is slow to parse, and is scanned several times.
+    frame = _spread(frame, files) if nested else frame
+    frame = frame if frame.is_cached else frame.persist()  # Text is slow to parse, and is scanned several times.
     return frame.withColumns({name: _parsed(frame, column(name)) for name in nested}) if nested else frame
 
 

@@ -23,6 +23,7 @@ _SQL_SETTINGS = {
     "spark.sql.ansi.enabled": "true",
     "spark.sql.execution.arrow.maxRecordsPerBatch": "4096",
     "spark.sql.inMemoryColumnarStorage.batchSize": "2000",
+    "spark.sql.inMemoryColumnarStorage.compressed": "false",
     "spark.sql.legacy.timeParserPolicy": "CORRECTED",
     "spark.sql.legacy.parquet.nanosAsLong": "true",
     "spark.sql.parquet.inferTimestampNTZ.enabled": "false",

@@ -6,8 +6,9 @@ Spark's and Arrow's own inference would strip an id's leading zeros, and know ne
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from enum import IntFlag, auto
-from itertools import islice
+from itertools import chain, islice
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -51,7 +52,7 @@ _PATTERNS = {  # The first that matches counts.
 }
 _WHOLE = Cell.INTEGER | Cell.SPACED
 _GROUPED = _WHOLE | Cell.POINT_OR_GROUP | Cell.COMMA_OR_GROUP
-_BLOCK_CELLS = 1 << 19
+_BLOCK_CELLS = 1 << 18
 
 
 def blocks(url: str, style: Style) -> Iterator[dict[str, pa.Array]]:
@@ -63,10 +64,12 @@ def blocks(url: str, style: Style) -> Iterator[dict[str, pa.Array]]:
             count == 1, f"cannot read {url}: two columns are named {name!r}. If that is no header, set header_line."
         )
     yield {name: pa.array([], pa.string()) for name in header}
-    first = True
-    while block := list(islice(rows, max(16, _BLOCK_CELLS // max(1, len(header))))):
-        trimmed = (pc.utf8_trim_whitespace(pa.array(cells, pa.string())) for cells in zip(*block, strict=True))
-        columns = [pc.if_else(pc.equal(cells, ""), None, cells) for cells in trimmed]
+    first, width = True, max(1, len(header))
+    # In one flat list: Python's collector would keep going through a list for each row.
+    while block := list(chain.from_iterable(islice(rows, max(16, _BLOCK_CELLS // width)))):
+        trimmed = pc.utf8_trim_whitespace(pa.array(block, pa.string()))
+        empty = np.asarray(pc.binary_length(trimmed)) == 0
+        columns = [trimmed.take(pa.array(at, mask=empty[at])) for at in np.arange(len(block)).reshape(-1, width).T]
         start, first = int(first and _begin_with_units(columns)), False
         yield {name: cells[start:] for name, cells in zip(header, columns, strict=True)}
 
