@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -36,7 +37,7 @@ def no_survivors() -> Iterator[dict[str, str]]:
                 for process in survivors:
                     with suppress(psutil.Error):
                         process.kill()
-                psutil.wait_procs(survivors, timeout=0.2)
+                time.sleep(0.02)  # Were it reaped here, its `Popen` would report that it ended well.
 
 
 def has_child_with(variables: dict[str, str]) -> bool:

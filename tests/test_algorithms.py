@@ -207,6 +207,18 @@ def test_replayed_and_eager_steps_agree_to_the_last_bit(algorithm, kind, hidden)
     torch.testing.assert_close(replayed.algorithm.state_dict(), eager.algorithm.state_dict(), rtol=0, atol=0)
 
 
+def through_numpy(returns, value):
+    return torch.from_numpy(returns.detach().numpy() - value.mean().item())
+
+
+def test_a_step_that_calls_the_users_code_is_not_replayed():
+    settings = {"advantage": f"{__name__}:through_numpy"}
+    usual, eager = (make("reinforce", "discrete", **settings, options={"capture": mode})[0] for mode in (True, False))
+    usual.advance(20)
+    eager.advance(20)
+    torch.testing.assert_close(usual.algorithm.state_dict(), eager.algorithm.state_dict(), rtol=0, atol=0)
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize(("algorithm", "kind"), PAIRINGS)
 def test_captured_and_eager_steps_agree(algorithm, kind):

@@ -278,6 +278,22 @@ def test_a_refusal_while_spark_is_starting_leaves_nothing_behind(config):
     assert [*config.parent.rglob("spark.log")] and not survivors()
 
 
+def test_a_java_that_never_comes_up_is_given_up_on(tmp_path):
+    (java := tmp_path / "bin" / "java").parent.mkdir()
+    java.write_text("#!/bin/sh\nexec sleep 1000\n")
+    java.chmod(0o755)
+    script = f"""
+from pathlib import Path
+from pipeline.data import launch
+launch._STARTING_SECONDS = 0.2
+with launch.Launch(Path({str(tmp_path / "spark.log")!r})) as spark:
+    spark.begin()
+"""
+    env, survivors = marked()
+    subprocess.run([sys.executable, "-c", script], env=env | {"JAVA_HOME": str(tmp_path)}, check=True, timeout=120)
+    assert not survivors()
+
+
 def test_ctrl_c_is_not_hidden_by_a_failure_to_tidy_up():
     def failing_after(first):
         with interruptible():

@@ -13,6 +13,7 @@ import pipeline
 from benchmarks import problems
 from benchmarks.training import learned_value, learner_for
 from pipeline import driver
+from pipeline.algorithms.pessimistic import Pessimistic
 from pipeline.config import load_config
 from pipeline.core.landmarks import Cells
 from pipeline.core.stacking import Scales, of_other_half, of_own_half
@@ -83,18 +84,35 @@ def test_the_policy_does_not_depend_on_units(world):
     close(policies[0], policies[1].detach(), atol=1e-3)
 
 
-def test_a_policy_exports_the_same_alone_as_beside_others(tmp_path):
+@pytest.mark.parametrize(
+    ("world", "algorithm", "change"),
+    [(problems.masked(), "pessimistic", {"temperature": 1.0}), (problems.Steering(), "td3", {"exploration": 0.5})],
+    ids=["another policy", "the same policy"],
+)
+def test_a_policy_exports_the_same_alone_as_beside_others(tmp_path, world, algorithm, change):
     """A model that was rolled back is known by its bytes."""
-    world = problems.masked()
     rows = world.draw(200, 0)
-    learner, _ = learner_for("pessimistic", rows, world.layout(rows), 0.9, steps=20, batch_size=64)
+    learner, _ = learner_for(algorithm, rows, world.layout(rows), 0.9, steps=20, batch_size=64, hidden=[8])
     learner.advance(20)
-    soft, greedy = (replace(learner.algorithm.settings, temperature=each) for each in (1.0, 0.0))
-    for servings in ({"soft": soft, "beside": greedy}, {"alone": greedy}):
+    own = learner.algorithm.settings
+    for servings in ({"other": replace(own, **change), "beside": own}, {"alone": own}):
         export(learner.algorithm, world.layout(rows), rows, [Serving(s, tmp_path / n, {}) for n, s in servings.items()])
-    soft, beside, apart = ((tmp_path / name / GRAPH).read_bytes() for name in ("soft", "beside", "alone"))
-    assert soft != beside == apart
-    assert Path(pipeline.__file__).parent.as_posix().encode() not in soft
+    other, beside, apart = ((tmp_path / name / GRAPH).read_bytes() for name in ("other", "beside", "alone"))
+    assert (beside == apart, other == beside) == (True, algorithm == "td3")
+    assert Path(pipeline.__file__).parent.as_posix().encode() not in other
+
+
+def test_a_subclass_is_served_by_its_own_policy():
+    class Indifferent(Pessimistic):
+        def policy(self, seen):
+            return 0 * super().policy(seen) + 0.5
+
+    world = problems.bandit()
+    rows = world.draw(100, 0)
+    _, pool = learner_for("pessimistic", rows, world.layout(rows), 1, steps=1, batch_size=8)
+    algorithm = Indifferent(Pessimistic.Settings(), pool.problem)
+    (served,) = algorithm.policy_for_each(pool.observe(torch.arange(3)), [algorithm.settings])
+    assert (served == 0.5).all()
 
 
 def test_it_stays_with_a_good_logging_policy_that_never_explores():

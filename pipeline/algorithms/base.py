@@ -142,6 +142,11 @@ class Algorithm(nn.Module):
         super().__init__()
         self.settings, self.problem = settings, problem
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it runs only this package's code, which is tested to follow the rules of `Phase`."""
+        return type(self).__module__.startswith("pipeline.")
+
     def look_at(self, batch: Any) -> None:
         """Set buffers from one large batch, before the first step. All workers get the first one's."""
 

@@ -116,7 +116,7 @@ class Pessimistic(Algorithm):
         value, advantage, logging = (x.squeeze(1) for x in (*self.stack(q, logging), logging.squeeze(1)))
         return value + advantage, advantage, self.scales.error / logging.sqrt(), logging
 
-    def policy_for_each(self, seen: Observation, servings: Sequence[PessimisticSettings]) -> list[Tensor]:
+    def served(self, seen: Observation, servings: Sequence[PessimisticSettings]) -> list[Tensor]:
         _, advantage, error, logging = self.judge(seen, self.note(seen))
         found, spread = [], self.scales.spread
         for each in servings:
@@ -126,7 +126,11 @@ class Pessimistic(Algorithm):
         return found
 
     def policy(self, seen: Observation) -> Tensor:
-        return self.policy_for_each(seen, [self.settings])[0]
+        return self.served(seen, [self.settings])[0]
+
+    def policy_for_each(self, seen: Observation, servings: Sequence[PessimisticSettings]) -> list[Tensor]:
+        """A subclass may have a `policy` of its own."""
+        return self.served(seen, servings) if self.is_built_in else super().policy_for_each(seen, servings)
 
 
 class ContinuousPessimistic(Algorithm):

@@ -93,6 +93,10 @@ class Reinforce(Algorithm):
         networks = nn.ModuleList(network for network in (self.actor, self.value) if network)
         self.phases = (Phase("total", self.loss, trains=networks),)
 
+    @property
+    def is_built_in(self) -> bool:
+        return super().is_built_in and not self.settings.advantage
+
     def loss(self, batch: Frames) -> SharedLoss:
         trajectory, settings = batch.trajectory, self.settings
         seen, action = map_leaves(lambda leaf: leaf.flatten(0, 1), (trajectory.observation, trajectory.action))

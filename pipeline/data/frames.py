@@ -53,9 +53,10 @@ def allow_for_width(spark: SparkSession, schema: StructType) -> None:
 def batches_of_known_width(spark: SparkSession, row_bytes: int) -> Iterator[None]:
     """Spark then need not measure its Arrow batch after every row, which takes a sixth of its time."""
     limit_batches(spark, max(1, _BATCH_BYTES // row_bytes))
+    before = str(spark.conf.get(_BYTES_SETTING))
     spark.conf.set(_BYTES_SETTING, str(2**31 - 1))  # This value alone turns the measuring off.
     yield
-    spark.conf.unset(_BYTES_SETTING)
+    spark.conf.set(_BYTES_SETTING, before)
 
 
 def limit_batches(spark: SparkSession, rows: int) -> None:

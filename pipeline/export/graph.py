@@ -101,7 +101,7 @@ def _traced(policies: ServedPolicies, example: Sequence[Tensor]) -> ir.Model:
 def _only(whole: ir.Model, outputs: Sequence[int]) -> ir.Model:
     """Its order and its names follow from these outputs alone, so one policy always gives the same bytes."""
     model = whole.clone()
-    graph, kept = model.graph, [model.graph.outputs[index] for index in outputs]
+    graph, kept = model.graph, [_original(model.graph.outputs[index]) for index in outputs]
     needed: dict[ir.Node, None] = {}
 
     def visit(value: ir.Value | None) -> None:
@@ -125,6 +125,13 @@ def _only(whole: ir.Model, outputs: Sequence[int]) -> ir.Model:
         node.metadata_props.clear()  # Stack traces, with the paths of this machine.
     graph.metadata_props.clear()
     return model
+
+
+def _original(value: ir.Value) -> ir.Value:
+    """An output that equals an earlier one is made a copy of it."""
+    node = value.producer()
+    source = node.inputs[0] if node is not None and node.op_type == "Identity" else None
+    return _original(source) if source and source.producer() is not None else value
 
 
 def _check(served: Array, trained: Array) -> None:

@@ -59,8 +59,8 @@ class Learner:
         # A phase that splits its batch may take thousands of steps in a chunk: too many for a graph.
         capture = capture and not any(phase.split for phase in algorithm.phases)
         self.capture = capture and device.type == "cuda"
-        # CUDA refuses a loss that reads a value. A tape would not notice, so it is only for our own, which are tested.
-        self._taped = capture and device.type == "cpu" and CAN_REPLAY and algorithm.__module__.startswith("pipeline.")
+        # CUDA refuses a loss that reads a value. A tape would not notice.
+        self._taped = capture and device.type == "cpu" and CAN_REPLAY and algorithm.is_built_in
         self._paces = torch.tensor([phase.pace for phase in algorithm.phases], dtype=torch.float32, device=device)
         self.learning_rates = self._paces * algorithm.settings.learning_rate
         self.optimizers = [
