@@ -18,7 +18,8 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.machine import CONFIG, policyloop, watched, write_logs
-from pipeline.data.launch import JAVA_OPTIONS, ON_ONE_MACHINE, PATIENT_COMPILER
+from pipeline.data import launch
+from pipeline.processes import environment
 
 BATCH = 1024
 
@@ -34,13 +35,15 @@ ahead = [f"{name} AS next_{name}" for name in rows.columns if name.startswith(("
 following = rows.selectExpr("episode", "rank - 1 AS rank", *ahead)
 rows.join(following, ["episode", "rank"], "left").write.mode("overwrite").parquet(joined)
 """
-# It gets the tuning that we give our own Spark.
-TUNED = ON_ONE_MACHINE | {
-    "spark.driver.memory": "4g",
-    "spark.driver.extraJavaOptions": f"{JAVA_OPTIONS} {PATIENT_COMPILER}",
-    "spark.ui.enabled": "false",
-    "spark.ui.showConsoleProgress": "false",
-}
+
+
+def self_join(folder, kind):
+    """It gets the tuning that we give our own Spark, and keeps to loopback as ours does."""
+    java = f"{launch.JAVA_OPTIONS} {launch.PATIENT_COMPILER} {launch.without_name_server(folder)}"
+    settings = launch.ON_ONE_MACHINE | {"spark.driver.memory": "4g", "spark.driver.extraJavaOptions": java}
+    settings |= {"spark.ui.enabled": "false", "spark.ui.showConsoleProgress": "false"}
+    with environment(**launch.ON_LOOPBACK):
+        return watched("-c", SELF_JOIN, folder / kind, kind, folder / "joined", json.dumps(settings))
 
 
 def compare_preprocessing(folder, kind, turns, *overrides):
@@ -49,7 +52,7 @@ def compare_preprocessing(folder, kind, turns, *overrides):
     for _ in range(turns):
         shutil.rmtree(folder / "runs", ignore_errors=True)
         ours = policyloop("preprocess", folder / "config.yaml", f"logs.path={kind}", *overrides)
-        theirs = watched("-c", SELF_JOIN, folder / kind, kind, folder / "joined", json.dumps(TUNED))
+        theirs = self_join(folder, kind)
         found.append([(run.seconds, run.cpu.total()) for run in (ours, theirs)])
     (seconds, cpu), (their_seconds, their_cpu) = np.median(found, 0)
     ratios = np.sort([theirs[0] / ours[0] for ours, theirs in found]).round(2)

@@ -86,7 +86,7 @@ def rate_of(learner):
     return float(np.median(rates[1:]))
 
 
-def beside_the_peers(device, *names, rounds=3):
+def beside_the_peers(device, *names, rounds=5):
     """We and d3rlpy take turns, since a machine's speed drifts."""
     torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
     for name in names or WITH_RLLIB:

@@ -46,6 +46,7 @@ ON_ONE_MACHINE = {
     "spark.buffer.size": str(1 << 20),
     "spark.sql.shuffle.partitions": str(2 * (os.cpu_count() or 1)),
 }
+ON_LOOPBACK = {"SPARK_LOCAL_IP": "127.0.0.1", "SPARK_LOCAL_HOSTNAME": "localhost"}
 _SMALL_LOGS = 64 << 20
 _STARTING_SECONDS = 15
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
@@ -148,12 +149,9 @@ def _configured(
     variables = {"PYSPARK_PYTHON": settings.get("spark.pyspark.python", python)}
     conf = SparkConf(loadDefaults=False).setMaster(master or "local[*]").setAppName("policyloop")
     if embedded:
-        # Hadoop looks this machine's name up, which would ask a name server if /etc/hosts lacks it.
-        hosts = Path(scratch, "hosts")
-        hosts.write_text(f"127.0.0.1 localhost {os.uname().nodename}\n")
-        options += f" -Djdk.net.hosts.file={hosts} -Darrow.enable_unsafe_memory_access=true"
+        options += f" {without_name_server(scratch)} -Darrow.enable_unsafe_memory_access=true"
         conf.setAll(list(ON_ONE_MACHINE.items()))
-        variables |= {"SPARK_LOCAL_IP": "127.0.0.1", "SPARK_LOCAL_HOSTNAME": "localhost"}
+        variables |= ON_LOOPBACK
         if Path(pyspark.__file__).is_file():  # It is not in an archive.
             shutil.copy(Path(__file__).with_name("daemon.py"), Path(scratch, "policyloop_daemon.py"))
             variables["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), scratch]))
@@ -166,6 +164,13 @@ def _configured(
     # These go on Java's command line, where anyone can read them. The others may be secrets.
     conf.setAll([item for item in settings.items() if item[0].startswith(("spark.driver.", "spark.jars"))])
     return conf, variables
+
+
+def without_name_server(scratch: str) -> str:
+    """A Java option. Hadoop looks this machine's name up, which would ask a name server if /etc/hosts lacks it."""
+    hosts = Path(scratch, "hosts")
+    hosts.write_text(f"127.0.0.1 localhost {os.uname().nodename}\n")
+    return f"-Djdk.net.hosts.file={hosts}"
 
 
 def _quieten() -> None:
