@@ -46,7 +46,8 @@ def watched(*arguments, status=0, cap_mb=np.inf):
             family, held = [], 0
             with suppress(psutil.Error):
                 family = [main, *main.children(recursive=True)]
-                for process in family:
+            for process in family:
+                with suppress(psutil.Error):
                     role, memory = _role(process, main), process.memory_info()
                     cpu[process.pid] = role, sum(process.cpu_times()[:2])
                     held += (own := memory.rss - memory.shared >> 20)

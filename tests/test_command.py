@@ -278,6 +278,18 @@ def test_a_refusal_while_spark_is_starting_leaves_nothing_behind(config):
     assert [*config.parent.rglob("spark.log")] and not survivors()
 
 
+def test_spark_leaves_no_child_process(tmp_path):
+    script = f"""
+import pathlib, psutil
+from pipeline.data.launch import Launch
+with Launch(pathlib.Path({str(tmp_path / "spark.log")!r})) as launch:
+    spark = launch.session()
+    assert psutil.Process().children()
+assert not psutil.Process().children()
+"""
+    subprocess.run([sys.executable, "-c", script], env=marked()[0], check=True, timeout=120)
+
+
 def test_a_java_that_never_comes_up_is_given_up_on(tmp_path):
     (java := tmp_path / "bin" / "java").parent.mkdir()
     java.write_text("#!/bin/sh\nexec sleep 1000\n")

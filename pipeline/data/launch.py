@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, Self, cast
 
 import psutil
 import pyspark
@@ -129,6 +129,8 @@ class Launch(ExitStack):
         if gateway := SparkContext._gateway:
             with suppress(Py4JError, OSError):
                 gateway.shutdown()
+            with cast(Any, gateway).proc as java:  # Leaving this waits for it, or it would linger as a zombie.
+                java.kill()
         self._starting = SparkContext._gateway = SparkContext._jvm = SparkContext._active_spark_context = None
         SparkSession._activeSession = SparkSession._instantiatedSession = None
 
